@@ -1,0 +1,180 @@
+"""Layers applied one after another."""
+
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Self, overload
+
+import jax
+
+from chainrax.layers._adapters import as_given, as_layer
+from chainrax.layers._context import Place, inside
+from chainrax.layers._layer import Layer, constant
+from chainrax.layers._precision import match_inputs
+from chainrax.layers._repr import array_type, is_array
+from chainrax.layers._strict import call_strictly
+
+_UNSET: Any = object()
+
+
+class Chain(Layer, init=False):
+    """Layers and functions applied in order.
+
+    Entries are given by position, by name, or both (named ones come last). A Chain
+    can be indexed by position, name or slice, and iterated over. An entry is a
+    `Layer`, a function, or a stateless Flax NNX or Equinox module.
+
+    Args:
+        *entries: Layers and functions.
+        strict: Refuse any change of precision at the layers' inputs, outputs and
+            gradients, naming the layer. Otherwise a float input is converted to the
+            dtype of each layer's parameters.
+        **named: More entries, with names. `layers` and `names` are reserved.
+
+    Attributes:
+        layers: The entries, as a tuple of pytrees.
+        names: For each entry its name or None.
+
+    Raises:
+        TypeError: If an entry cannot be called, has state, or is a function that
+            captures a layer and so would hide its parameters from training.
+
+    Example:
+        >>> import jax, jax.numpy as jnp
+        >>> from chainrax.layers import Chain, Dense, flatten
+        >>> model = Chain(flatten, head=Dense.init(6, 2, key=jax.random.key(0)))
+        >>> model
+        Chain(
+            flatten,
+            head=Dense(weight=float32[6,2], bias=float32[2]),  # 14 parameters
+        )  # 14 parameters
+        >>> model(jnp.ones((5, 2, 3))).shape
+        (5, 2)
+        >>> model["head"] is model[-1]
+        True
+    """
+
+    layers: tuple[Any, ...]
+    names: tuple[str | None, ...] = constant()
+    strict: bool = constant()
+
+    def __init__(
+        self,
+        /,
+        *entries: Callable[..., Any],
+        strict: bool = False,
+        layers: Sequence[Any] = _UNSET,
+        names: Sequence[str | None] = (),
+        **named: Callable[..., Any],
+    ) -> None:
+        if not isinstance(strict, bool) or callable(names):
+            raise TypeError(
+                "Chain: 'strict' is True or False, and 'names' and 'layers' are "
+                "reserved. Give the entry another name."
+            )
+        if layers is _UNSET:
+            names = [None] * len(entries) + list(named)
+            layers = tuple(
+                as_layer(entry, f"Chain: layers[{index}]")
+                for index, entry in enumerate((*entries, *named.values()))
+            )
+        elif entries or named:
+            raise TypeError(
+                "Chain: 'layers' is reserved for the field that holds all entries. "
+                "Give the entry another name."
+            )
+        elif type(layers) in (tuple, list):
+            # `replace` comes here, and so does JAX, with placeholders that must pass.
+            layers = tuple(
+                as_layer(entry, f"Chain: layers[{index}]") if _is_bare(entry) else entry
+                for index, entry in enumerate(layers)
+            )
+            if len(names) != len(layers) and any(names):
+                raise ValueError(
+                    f"Chain: got {len(layers)} layers for the {len(names)} names "
+                    f"{tuple(names)}. Replace both."
+                )
+        object.__setattr__(self, "layers", layers)
+        object.__setattr__(self, "names", tuple(names) if any(names) else ())
+        object.__setattr__(self, "strict", strict)
+
+    def __call__(self, x: Any) -> Any:
+        for index, (name, layer) in enumerate(self._items()):
+            step = f"layers[{index}]"
+            with (
+                inside(
+                    step + (f" ({name!r})" if name else ""), strict=self.strict
+                ) as at,
+                jax.named_scope(name or step),
+            ):
+                x = _apply(layer, x, at)
+        return x
+
+    def __len__(self) -> int:
+        return len(self.layers)
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(as_given, self.layers)
+
+    @overload
+    def __getitem__(self, key: slice) -> Self: ...
+    @overload
+    def __getitem__(self, key: int | str) -> Any: ...
+    def __getitem__(self, key: int | str | slice) -> Any:
+        if isinstance(key, slice):
+            return self.replace(layers=self.layers[key], names=self.names[key])
+        return as_given(self.layers[self._position(key)])
+
+    def set(self, key: int | str, entry: Callable[..., Any]) -> Self:
+        """A copy with another entry at one position or name.
+
+        Example:
+            >>> import jax, jax.numpy as jnp
+            >>> from chainrax.layers import Chain
+            >>> Chain(jnp.sin, last=jnp.cos).set("last", jnp.tanh)
+            Chain(sin, last=tanh)
+        """
+        index = self._position(key)
+        layer = as_layer(entry, f"Chain: layers[{index}]")
+        return self.replace(
+            layers=(*self.layers[:index], layer, *self.layers[index + 1 :])
+        )
+
+    def _position(self, key: int | str) -> int:
+        if isinstance(key, str):
+            if key not in self.names:
+                known = [name for name in self.names if name]
+                raise KeyError(f"Chain has no entry {key!r}; its names are {known}.")
+            return self.names.index(key)
+        if not -len(self) <= operator.index(key) < len(self):
+            raise IndexError(f"Chain has {len(self)} entries, so none at index {key}.")
+        return key % len(self)
+
+    def _items(self) -> list[tuple[str | None, Any]]:
+        return list(zip(self.names or [None] * len(self), self.layers, strict=True))
+
+    def _repr_arguments(self) -> list[tuple[str | None, Any]]:
+        if not isinstance(self.layers, tuple):
+            return [("layers", self.layers)]
+        entries = [(name, as_given(layer)) for name, layer in self._items()]
+        return [*entries, ("strict", True)] if self.strict else entries
+
+
+def _is_bare(entry: Any) -> bool:
+    if isinstance(entry, Layer) or not callable(entry):
+        return False
+    return jax.tree_util.all_leaves([entry])
+
+
+def _apply(layer: Any, x: Any, place: Place) -> Any:
+    if isinstance(layer, Chain):
+        return layer(x)
+    given = as_given(layer)
+    name = getattr(given, "__name__", type(given).__name__)
+    try:
+        x = match_inputs(layer, name, x)
+        return call_strictly(layer, name, x, place) if place.strict else layer(x)
+    except Exception as error:
+        if " of Chain" not in f"{error}{getattr(error, '__notes__', '')}":
+            shapes = jax.tree.map(lambda a: array_type(a) if is_array(a) else a, x)
+            error.add_note(f"Raised by {name} at {place}, whose input was {shapes}.")
+        raise

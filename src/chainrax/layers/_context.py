@@ -1,0 +1,39 @@
+"""Where in a Chain a layer is being called, for messages and for strict precision."""
+
+import contextlib
+import contextvars
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+
+class Place(NamedTuple):
+    """A path from the outermost Chain, and whether a Chain on the way is strict."""
+
+    path: str = ""
+    strict: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.path} of Chain"
+
+
+_place = contextvars.ContextVar("place", default=Place())  # noqa: B039 (immutable)
+current_place = _place.get
+
+
+@contextlib.contextmanager
+def inside(step: str, *, strict: bool = False) -> Iterator[Place]:
+    """Go one step down from the current place."""
+    outer = _place.get()
+    path = f"{outer.path}.{step}" if outer.path else step
+    token = _place.set(Place(path, strict or outer.strict))
+    try:
+        yield _place.get()
+    finally:
+        _place.reset(token)
+
+
+def describe(layer: Any) -> str:
+    """For example `Dense at layers[2] of Chain`, or `Dense` outside a Chain."""
+    name = layer if isinstance(layer, str) else type(layer).__name__
+    place = _place.get()
+    return f"{name} at {place}" if place.path else name

@@ -1,0 +1,126 @@
+"""The one rule for dtypes: a layer computes in the dtype of its parameters."""
+
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
+
+from chainrax.layers._context import current_place, describe
+from chainrax.layers._repr import is_array
+
+Tree = TypeVar("Tree")
+
+
+def astype(model: Tree, dtype: DTypeLike) -> Tree:
+    """Convert every float array of a model to `dtype`.
+
+    Integer, boolean and key arrays stay as they are. Complex arrays stay complex,
+    and follow the new precision.
+
+    Raises:
+        TypeError: If `dtype` is not a float type, or is 64 bits wide while JAX's
+            64-bit mode is off.
+
+    Example:
+        >>> import jax, jax.numpy as jnp
+        >>> from chainrax.layers import Dense, astype
+        >>> astype(Dense.init(3, 2, key=jax.random.key(0)), jnp.bfloat16)
+        Dense(weight=bfloat16[3,2], bias=bfloat16[2])  # 8 parameters
+    """
+    real = parameter_dtype(dtype, "astype")
+    if not jnp.issubdtype(real, jnp.floating):
+        raise TypeError(f"astype: dtype must be a real float type, but is {real}.")
+    complex_ = jnp.complex128 if real.itemsize == 8 else jnp.complex64
+
+    def convert(leaf: Any) -> Any:
+        if not _is_inexact(leaf):
+            return leaf
+        return jnp.asarray(leaf, complex_ if jnp.iscomplexobj(leaf) else real)
+
+    return jax.tree.map(convert, model)
+
+
+def parameter_dtype(dtype: DTypeLike, where: str) -> jnp.dtype:
+    """Check a dtype that a user asks parameters to have."""
+    wanted = jnp.dtype(
+        jax.dtypes.canonicalize_dtype(dtype) if dtype is float else dtype
+    )
+    if not jnp.issubdtype(wanted, jnp.inexact):
+        raise TypeError(
+            f"{where}: dtype must be a float type such as float32, but is {wanted}."
+        )
+    if jax.dtypes.canonicalize_dtype(wanted) != wanted:
+        raise TypeError(
+            f"{where}: {wanted} needs JAX's 64-bit mode, which is off. Call "
+            'jax.config.update("jax_enable_x64", True) first.'
+        )
+    return wanted
+
+
+def _is_inexact(leaf: Any) -> bool:
+    return is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.inexact)
+
+
+def float_dtypes(tree: Any) -> set[jnp.dtype]:
+    """The dtypes that JAX gives the float and complex arrays of `tree`."""
+    leaves = filter(_is_inexact, jax.tree.leaves(tree))
+    return {jnp.dtype(jax.dtypes.canonicalize_dtype(leaf.dtype)) for leaf in leaves}
+
+
+def as_weight(layer: Any, weight: ArrayLike) -> jax.Array:
+    """Check that a layer's weight is an array that can set the layer's dtype."""
+    weight = jnp.asarray(weight)
+    if not jnp.issubdtype(weight.dtype, jnp.inexact):
+        raise TypeError(
+            f"{describe(layer)}: weight must be a float array, but is {weight.dtype}, "
+            "which has no gradient. Convert it with weight.astype(jnp.float32)."
+        )
+    return weight
+
+
+def convert(
+    layer: Any, x: ArrayLike, dtype: jnp.dtype, what: str = "input"
+) -> jax.Array:
+    """Give `x` the dtype in which `layer` computes; in a strict Chain, demand it."""
+    x = jnp.asarray(x)
+    if x.dtype == dtype:
+        return x
+    if jnp.iscomplexobj(x) and not jnp.issubdtype(dtype, jnp.complexfloating):
+        raise TypeError(
+            f"{describe(layer)}: the {what} is {x.dtype}, but the layer computes in "
+            f"{dtype} and would drop the imaginary part. Give it complex parameters, "
+            f"or a real {what}."
+        )
+    if current_place().strict:
+        raise TypeError(
+            f"{describe(layer)}: the {what} is {x.dtype}, but the layer computes in "
+            f"{dtype}, and the Chain is strict. Convert the {what} with "
+            f".astype(jnp.{dtype}), or the model with layers.astype."
+        )
+    return x.astype(dtype)
+
+
+def match_inputs(layer: Any, name: str, x: Any) -> Any:
+    """Give the float arrays in `x` the precision of the parameters of any layer.
+
+    Integers pass, since they may be indices. Where the parameters differ among
+    themselves, an input that matches none of them takes the widest.
+    """
+    precisions = {jnp.finfo(dtype).dtype for dtype in float_dtypes(layer)}
+    if not precisions:
+        return x
+    widest = max(precisions, key=lambda dtype: (dtype.itemsize, dtype.name))
+
+    def match(leaf: Any) -> Any:
+        if (
+            not _is_inexact(leaf)
+            or jnp.finfo(jnp.result_type(leaf)).dtype in precisions
+        ):
+            return leaf
+        if jnp.iscomplexobj(leaf):
+            wide = jnp.complex128 if widest.itemsize == 8 else jnp.complex64
+            return convert(name, leaf, jnp.dtype(wide))
+        return convert(name, leaf, widest)
+
+    return jax.tree.map(match, x)
