@@ -1,0 +1,114 @@
+"""ChainRules-style differentiation rules for JAX.
+
+Names load on first use. pytest imports this package for its plugin in every project
+that has chainrax installed, and that must not import JAX.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from chainrax import check, interp, layers, regularizers, rules  # noqa: F401
+    from chainrax.check import (
+        check_frule,
+        check_rrule,
+        rand_tangent,
+        test_approx,
+        test_frule,
+        test_rrule,
+        test_scalar,
+    )
+    from chainrax.rules import (
+        CustomRule,
+        Diagonal,
+        Explanation,
+        Masked,
+        NoTangent,
+        ProjectTo,
+        RuleError,
+        Symmetric,
+        Tangent,
+        Thunk,
+        Triangular,
+        ZeroTangent,
+        canonicalize,
+        custom_rule,
+        dot,
+        explain,
+        frule,
+        frule_via_ad,
+        gradient,
+        hook,
+        ignore_derivatives,
+        is_differentiable,
+        non_differentiable,
+        not_implemented,
+        rrule,
+        rrule_via_ad,
+        scalar_rule,
+        show_gradient,
+        strict,
+        unbroadcast,
+        zero_tangent,
+    )
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CustomRule",
+    "Diagonal",
+    "Explanation",
+    "Masked",
+    "NoTangent",
+    "ProjectTo",
+    "RuleError",
+    "Symmetric",
+    "Tangent",
+    "Thunk",
+    "Triangular",
+    "ZeroTangent",
+    "canonicalize",
+    "check_frule",
+    "check_rrule",
+    "custom_rule",
+    "dot",
+    "explain",
+    "frule",
+    "frule_via_ad",
+    "gradient",
+    "hook",
+    "ignore_derivatives",
+    "is_differentiable",
+    "non_differentiable",
+    "not_implemented",
+    "rand_tangent",
+    "rrule",
+    "rrule_via_ad",
+    "scalar_rule",
+    "show_gradient",
+    "strict",
+    "test_approx",
+    "test_frule",
+    "test_rrule",
+    "test_scalar",
+    "unbroadcast",
+    "zero_tangent",
+]
+
+_SUBPACKAGES = ("check", "interp", "layers", "regularizers", "rules")
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBPACKAGES:
+        return importlib.import_module(f"chainrax.{name}")
+    if name not in __all__:
+        raise AttributeError(f"module 'chainrax' has no attribute {name!r}")
+    home = importlib.import_module("chainrax.check")
+    if name not in home.__all__:
+        home = importlib.import_module("chainrax.rules")
+    globals()[name] = getattr(home, name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return [*__all__, *_SUBPACKAGES, "__version__"]

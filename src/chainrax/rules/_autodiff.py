@@ -1,0 +1,297 @@
+"""Values with pullbacks, pushforwards and gradients, for any function."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.tree_util import Partial
+
+from chainrax.rules._call import Call
+from chainrax.rules._custom_rule import CustomRule
+from chainrax.rules._errors import RuleError
+from chainrax.rules._leaves import (
+    Skeleton,
+    describe,
+    is_differentiable,
+    is_numeric,
+    split,
+    zeros_like,
+)
+from chainrax.rules._markers import NoTangent, NotImplementedTangent
+from chainrax.rules._projection import project_leaves
+from chainrax.rules._pullback import Forward
+from chainrax.rules._staging import with_strong_zeros
+
+Pullback = Callable[[Any], tuple[Any, ...]]
+
+
+class OnFloats:
+    """A function of pytrees, as a function from float arrays to float arrays.
+
+    A call also returns the other arrays of the value, as JAX's auxiliary output.
+    """
+
+    def __init__(self, function: Callable[..., Any], inputs: Skeleton) -> None:
+        self._function, self._inputs = function, inputs
+        self._outputs: Skeleton
+        self._others: Skeleton
+
+    def __call__(self, *floats: Any) -> tuple[list[Any], list[Any]]:
+        value = self._function(*self._inputs.fill(floats))
+        outputs, self._outputs = split(value, is_differentiable)
+        others, self._others = split(
+            self._outputs.leaves, lambda leaf: isinstance(leaf, jax.Array)
+        )
+        self._outputs.leaves = [None] * len(self._outputs.leaves)
+        return outputs, others
+
+    def value(self, outputs: Sequence[Any], others: Sequence[Any]) -> Any:
+        """The function's own value."""
+        leaves = self._others.fill(others)
+        return Skeleton(leaves, self._outputs.treedef, self._outputs.holes).fill(
+            outputs
+        )
+
+    def tangent(self, changes: Sequence[Any]) -> Any:
+        """A tangent of the value."""
+        return self._outputs.fill(changes, rest=NoTangent())
+
+
+def _is_used(part: Any) -> bool:
+    if isinstance(part, NotImplementedTangent):
+        part.refuse()
+    return is_numeric(part)
+
+
+def _cotangents(value: Any, dy: Any) -> list[Any]:
+    """For each float of `value` its cotangent, or None for a zero."""
+    parts = project_leaves("pullback", value, dy, "output")
+    return [p if _is_used(p) else None for p in parts if not isinstance(p, NoTangent)]
+
+
+def rrule_via_ad(
+    f: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> tuple[Any, Pullback]:
+    """`jax.vjp` in the form of an rrule, for rules of higher-order functions.
+
+    Rules inside `f` apply. In the rule of `f` itself, pass `f.primal`.
+
+    Example:
+        >>> import jax.numpy as jnp, chainrax as cr
+        >>> y, pullback = cr.rrule_via_ad(lambda g, x: g(x), jnp.sin, 0.0)
+        >>> dg, dx = pullback(1.0)
+        >>> dg, float(dx)
+        (NoTangent(), 1.0)
+    """
+    floats, inputs = split(args, is_differentiable)
+    flat = OnFloats(lambda *args: f(*args, **kwargs), inputs)
+    outputs, pull, others = jax.vjp(flat, *floats, has_aux=True)
+    value = flat.value(outputs, others)
+
+    def pullback(dy: Any) -> tuple[Any, ...]:
+        cotangents = _cotangents(value, dy)
+        avals = [jax.typeof(output).to_ct_aval() for output in outputs]
+        pulled = with_strong_zeros(lambda *cts: pull(list(cts)), avals, cotangents)
+        return inputs.fill(pulled, rest=NoTangent())
+
+    return value, pullback
+
+
+def rrule(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Pullback]:
+    """The value of any function and its pullback, by its rule or else by autodiff.
+
+    The pullback takes a tangent of the value in any form. It returns one tangent per
+    positional argument, in that argument's structure, with dense zeros and with
+    `NoTangent()` for leaves that are not floats.
+
+    Example:
+        >>> import chainrax as cr
+        >>> y, pullback = cr.rrule(lambda x, n: x**n, 3.0, 2)
+        >>> dx, dn = pullback(1.0)
+        >>> float(y), float(dx), dn
+        (9.0, 6.0, NoTangent())
+    """
+    if isinstance(f, CustomRule) and f.rrule_for(*args, **kwargs):
+        return _own_rrule(f, args, kwargs)
+    return rrule_via_ad(f, *args, **kwargs)
+
+
+def _own_rrule(
+    f: CustomRule[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Any, Pullback]:
+    """Run the rule itself, so that a `not_implemented` tangent is handed on."""
+    name, arguments = f.__name__, f._sort(args, kwargs)
+    rule = f._rrules.find(arguments.args)
+    assert rule is not None
+    count = len(jax.tree.leaves(args))
+    places = itertools.count()
+    operands, inputs = split(
+        (arguments.args, arguments.options),
+        lambda leaf: next(places) < count and is_differentiable(leaf),
+    )
+    call = Call(name, f.primal, f._signature, inputs, arguments.given)
+    call.prepare(operands)
+    run = Forward(call, rule, operands, [True] * len(operands), keep_missing=True)
+    assert call.outputs is not None
+    value = call.outputs.fill(run.values)
+    _, shape = split(args, is_differentiable)
+
+    def pullback(dy: Any) -> tuple[Any, ...]:
+        pulled = zip(
+            run.pull_directly((), _cotangents(value, dy)), operands, strict=True
+        )
+        parts = [zeros_like(x) if part is None else part for part, x in pulled]
+        return shape.fill(parts, rest=NoTangent())
+
+    return value, pullback
+
+
+def frule_via_ad(
+    f: Callable[..., Any],
+    primals: Sequence[Any],
+    tangents: Sequence[Any],
+    /,
+    **kwargs: Any,
+) -> tuple[Any, Any]:
+    """`jax.jvp` in the form of an frule, for rules of higher-order functions.
+
+    Rules inside `f` apply. In the rule of `f` itself, pass `f.primal`.
+
+    Example:
+        >>> import jax.numpy as jnp, chainrax as cr
+        >>> apply = lambda g, x: g(x)
+        >>> float(cr.frule_via_ad(apply, (jnp.sin, 0.0), (cr.NoTangent(), 2.0))[1])
+        2.0
+    """
+    sequences = tuple | list
+    if not (
+        isinstance(primals, sequences)
+        and isinstance(tangents, sequences)
+        and len(primals) == len(tangents)
+    ):
+        raise RuleError(
+            "frule expects a tuple of primals and a tuple with one tangent for each, "
+            f"but got {describe(primals)} and {describe(tangents)}. The function "
+            "itself has no slot."
+        )
+    parts = project_leaves("frule", tuple(primals), tuple(tangents), "args")
+    moving = iter([_is_used(part) for part in parts])
+    floats, inputs = split(tuple(primals), lambda _: next(moving))
+    flat = OnFloats(functools.partial(f, **kwargs), inputs)
+    outputs, changes, others = jax.jvp(flat, floats, inputs.pick(parts), has_aux=True)
+    return flat.value(outputs, others), flat.tangent(changes)
+
+
+def frule(
+    f: Callable[..., Any],
+    primals: Sequence[Any],
+    tangents: Sequence[Any],
+    /,
+    **kwargs: Any,
+) -> tuple[Any, Any]:
+    """The value of any function and its tangent, by its rule or else by autodiff.
+
+    Each tangent may be an array, a pytree, a `Tangent` or a marker.
+
+    Example:
+        >>> import chainrax as cr
+        >>> y, dy = cr.frule(lambda x, y: x * y, (2.0, 3.0), (1.0, cr.ZeroTangent()))
+        >>> float(y), float(dy)
+        (6.0, 3.0)
+    """
+    return frule_via_ad(f, primals, tangents, **kwargs)
+
+
+def gradient(
+    f: Callable[..., Any],
+    /,
+    *args: Any,
+    argnums: int | Sequence[int] | None = None,
+    has_aux: bool = False,
+    **kwargs: Any,
+) -> Any:
+    """The gradient of a real scalar function, as one tangent per argument.
+
+    Unlike `jax.grad` it takes any leaves: those that are not floats get `NoTangent()`.
+
+    Args:
+        f: Returns a real scalar, or with `has_aux` that and anything else.
+        *args: Any pytrees.
+        argnums: Differentiate only these arguments. For one integer, the result is
+            its bare tangent.
+        has_aux: Return `(tangents, aux)`.
+        **kwargs: Passed on to `f`.
+
+    Raises:
+        RuleError: If a chosen argument, or the whole call, has no float leaf.
+
+    Example:
+        >>> import chainrax as cr
+        >>> dx, dn = cr.gradient(lambda x, n: x**n, 3.0, 2)
+        >>> float(dx), dn
+        (6.0, NoTangent())
+    """
+    name = f"gradient of {getattr(f, '__name__', type(f).__name__)}"
+    chosen = _chosen(name, args, argnums)
+
+    def of_chosen(*values: Any) -> Any:
+        at = dict(zip(chosen, values, strict=True))
+        result = f(*(at.get(i, arg) for i, arg in enumerate(args)), **kwargs)
+        if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+            raise RuleError(
+                f"{name}: with has_aux the function must return (value, aux), but it "
+                f"returned {describe(result)}."
+            )
+        value, aux = result if has_aux else (result, None)
+        if not is_differentiable(value) or jnp.ndim(value) or jnp.iscomplexobj(value):
+            raise RuleError(
+                f"{name}: the function must return a real scalar, but it returned "
+                f"{describe(value)}. Reduce it to one, or use chainrax.rrule."
+            )
+        arrays, skeleton = split(aux, lambda leaf: isinstance(leaf, jax.Array))
+        return value, (arrays, Partial(skeleton.fill))
+
+    floats, inputs = split(tuple(args[index] for index in chosen), is_differentiable)
+    parts, (arrays, fill) = jax.grad(
+        lambda floats: of_chosen(*inputs.fill(floats)), has_aux=True
+    )(floats)
+    tangents = inputs.fill(parts, rest=NoTangent())
+    tangents = tangents[0] if isinstance(argnums, int) else tangents
+    return (tangents, fill(arrays)) if has_aux else tangents
+
+
+def _chosen(
+    name: str, args: tuple[Any, ...], argnums: int | Sequence[int] | None
+) -> list[int]:
+    if argnums is None:
+        require_floats(name, args, "args")
+        return list(range(len(args)))
+    numbers = [argnums] if isinstance(argnums, int) else list(argnums)
+    chosen = [n % len(args) for n in numbers if -len(args) <= n < len(args)]
+    if len(set(chosen)) != len(numbers):
+        raise RuleError(
+            f"{name}: argnums={argnums} must name different ones of the {len(args)} "
+            "positional arguments."
+        )
+    for index in chosen:
+        require_floats(name, args[index], f"args[{index}]")
+    return chosen
+
+
+def require_floats(name: str, tree: Any, root: str) -> None:
+    """Refuse to differentiate with respect to nothing."""
+    leaves = jax.tree.leaves_with_path(tree)
+    if any(is_differentiable(leaf) for _, leaf in leaves):
+        return
+    numeric = [pair for pair in leaves if is_numeric(pair[1])] or leaves
+    path, leaf = numeric[0] if numeric else ((), tree)
+    where = root + jax.tree_util.keystr(path)
+    raise RuleError(
+        f"{name}: expected a float leaf in {root}, but there is none: {where} is "
+        f"{describe(leaf)}, and integers have no gradient. Convert it, for example "
+        "with jnp.asarray(x, jnp.float32).",
+        path=where,
+    )

@@ -1,0 +1,279 @@
+"""`custom_rule`: a function that carries its own differentiation rules."""
+
+import contextvars
+import dataclasses
+import functools
+import types
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Generic, ParamSpec, Self, TypeVar, overload
+
+import jax
+
+from chainrax.rules import _modes
+from chainrax.rules._call import Call, guard_closure, with_jax_arrays
+from chainrax.rules._dispatch import RuleTable
+from chainrax.rules._errors import RuleError, closure_error
+from chainrax.rules._forward import apply_forward
+from chainrax.rules._leaves import describe, is_differentiable, is_tracer, split
+from chainrax.rules._placement import vary, varying_axes
+from chainrax.rules._reverse import apply_reverse
+from chainrax.rules._signature import Arguments, Rule, Signature
+
+P = ParamSpec("P")
+R = TypeVar("R")
+F = TypeVar("F", bound=Callable[..., Any])
+
+_running: contextvars.ContextVar[tuple[int, ...]] = contextvars.ContextVar(
+    "running", default=()
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Example:
+    """Inputs at which to check a rule; see `CustomRule.def_example`."""
+
+    make_args: Callable[[], Any]
+    kwargs: Mapping[str, Any]
+    fixed: Sequence[str]
+
+
+class CustomRule(Generic[P, R]):
+    """A function with hand-written rules. `custom_rule` makes one.
+
+    Attributes:
+        primal: The function without its rules.
+        forward: Whether forward mode is derived from a pullback that has no frule.
+        examples: What `def_example` has registered.
+    """
+
+    __name__: str
+
+    def __init__(self, primal: Callable[P, R], *, forward: bool = False) -> None:
+        if not callable(primal):
+            raise TypeError(
+                f"custom_rule expects a function, but got {describe(primal)}. Options "
+                "go by keyword: @custom_rule(forward=True)."
+            )
+        self.__name__ = type(primal).__name__
+        functools.update_wrapper(self, primal, updated=())
+        self.primal, self.forward = primal, forward
+        self.examples: list[Example] = []
+        self._signature = Signature(primal)
+        self._rrules, self._frules = RuleTable(), RuleTable()
+
+    @overload
+    def def_rrule(self, rule: F, /, *, on: Any = ..., selective: bool = ...) -> F: ...
+    @overload
+    def def_rrule(
+        self, *, on: Any = ..., selective: bool = ...
+    ) -> Callable[[F], F]: ...
+    def def_rrule(
+        self, rule: Any = None, /, *, on: Any = object, selective: bool = False
+    ) -> Any:
+        """Define the reverse-mode rule: `rule(*args) -> (value, pullback)`.
+
+        The pullback takes the value's cotangent, and returns a tuple with one tangent
+        per positional argument. Whatever it captures is kept for the backward pass.
+
+        Args:
+            rule: Takes the function's own arguments.
+            on: Use it only if the first argument is of this class. The most specific
+                class wins.
+            selective: Call it as `pullback(dy, wanted)`, with one bool per argument.
+                For tangents that are best computed together; else see `Thunk`.
+        """
+        return self._define(self._rrules, "def_rrule", rule, on, selective=selective)
+
+    @overload
+    def def_frule(self, rule: F, /, *, on: Any = ..., markers: bool = ...) -> F: ...
+    @overload
+    def def_frule(self, *, on: Any = ..., markers: bool = ...) -> Callable[[F], F]: ...
+    def def_frule(
+        self, rule: Any = None, /, *, on: Any = object, markers: bool = False
+    ) -> Any:
+        """Define the forward-mode rule: `rule(primals, tangents) -> (y, dy)`.
+
+        Without an rrule, JAX transposes it for reverse mode.
+
+        Args:
+            rule: Takes two tuples, and then the function's keyword-only arguments.
+            on: As for `def_rrule`.
+            markers: Give it `ZeroTangent()` for each float leaf that is not
+                differentiated, in place of dense zeros.
+        """
+        return self._define(self._frules, "def_frule", rule, on, markers=markers)
+
+    def _define(
+        self, table: RuleTable, method: str, rule: Any, on: Any, **options: bool
+    ) -> Any:
+        where = f"{self.__name__}.{method}"
+
+        def register(function: F) -> F:
+            if isinstance(function, type) or not callable(function):
+                raise TypeError(
+                    f"{where} expects a function, but got {function!r}. To choose by "
+                    f"type, write @{where}(on=...)."
+                )
+            entry = Rule(function, Signature(function), **options)
+            table.register(f"{where}(on=...)", on, entry)
+            return function
+
+        return register if rule is None else register(rule)
+
+    def opt_out(self, kind: Any) -> None:
+        """Use autodiff of the function when its first argument is of class `kind`."""
+        for table in (self._rrules, self._frules):
+            table.register(f"{self.__name__}.opt_out", kind, None)
+
+    def def_example(
+        self,
+        make_args: F,
+        *,
+        kwargs: Mapping[str, Any] | None = None,
+        fixed: Sequence[str] = (),
+    ) -> F:
+        """Register inputs for `chainrax check` and `pytest --chainrax`.
+
+        Args:
+            make_args: Returns a tuple of positional arguments. It runs only in a check.
+            kwargs: Keyword arguments for the call.
+            fixed: Paths of leaves that the checker must not perturb.
+        """
+        if not callable(make_args):
+            raise TypeError(
+                f"{self.__name__}.def_example expects a function that returns the "
+                f"arguments, but got {describe(make_args)}. Write "
+                "def_example(lambda: (x, y))."
+            )
+        self.examples.append(Example(make_args, dict(kwargs or {}), fixed))
+        return make_args
+
+    def rrule_for(self, *args: Any, **kwargs: Any) -> Callable[..., Any] | None:
+        """The rrule, as it was written, that applies to these arguments, or None."""
+        rule = self._rrules.find(self._sort(args, kwargs).args)
+        return rule and rule.function
+
+    def frule_for(self, *args: Any, **kwargs: Any) -> Callable[..., Any] | None:
+        """The frule, as it was written, that applies to these arguments, or None."""
+        rule = self._frules.find(self._sort(args, kwargs).args)
+        return rule and rule.function
+
+    def _sort(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        return self._signature.sort(self.__name__, args, kwargs)
+
+    @overload
+    def __get__(self, instance: None, owner: Any = None) -> Self: ...
+    @overload
+    def __get__(self, instance: object, owner: Any = None) -> Callable[..., R]: ...
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce__(self) -> str:
+        # Pickled and copied by name, like a function.
+        return getattr(self, "__qualname__", self.__name__)
+
+    def __repr__(self) -> str:
+        return f"<custom_rule {self.__name__}>"
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        arguments = self._sort(args, kwargs)
+        rrule = self._rrules.find(arguments.args)
+        frule = self._frules.find(arguments.args)
+        if rrule is None and frule is None:
+            return self.primal(*args, **kwargs)
+        tracers, inputs = split(with_jax_arrays(arguments), is_tracer)
+        if not tracers:
+            filled, options = inputs.fill([])
+            return guard_closure(self.__name__, self.primal(*filled, **options))
+
+        call = Call(
+            self.__name__, self.primal, self._signature, inputs, arguments.given
+        )
+        outer = _running.get()
+        token = _running.set((*outer, id(self)))
+        try:
+            return self._apply(call, rrule, frule, tracers)
+        except RecursionError:
+            if id(self) in outer:
+                raise
+            raise RuleError(
+                f"{call.name}: its rule calls itself without end. Inside a rule, "
+                f"differentiate {call.name}.primal, not {call.name}."
+            ) from None
+        except jax.errors.UnexpectedTracerError as error:
+            raise closure_error(call.name) from error
+        except TypeError as error:
+            if "forward-mode autodiff" not in str(error) or frule or self.forward:
+                raise
+            raise RuleError(
+                f"{call.name} has only an rrule, so it has no forward-mode derivative. "
+                f"Use @custom_rule(forward=True), or write {call.name}.def_frule."
+            ) from None
+        finally:
+            call.returned = True
+            _running.reset(token)
+
+    def _apply(
+        self, call: Call, rrule: Rule | None, frule: Rule | None, tracers: list[Any]
+    ) -> Any:
+        operands = call.prepare(tracers)
+        if rrule is not None and (axes := _mixed_axes(call)):
+            tracers = [vary(x, axes) if is_differentiable(x) else x for x in tracers]
+            operands = call.prepare(tracers)
+
+        def run(operands: list[Any]) -> list[Any]:
+            if rrule is not None and frule is None and not self.forward:
+                return apply_reverse(call, rrule, operands)
+            return apply_forward(call, rrule, frule, operands)
+
+        observer = _modes.observer.value
+        with jax.named_scope(call.name):
+            values = observer.watch(call, run, operands) if observer else run(operands)
+        assert call.outputs is not None
+        return call.outputs.fill(values)
+
+
+def _mixed_axes(call: Call) -> frozenset[Any]:
+    """The axes of a `shard_map` along which some float outputs vary, but not all.
+
+    Summing a cotangent over those devices would count the other outputs many times,
+    so the inputs are made to vary, and JAX places the sums itself.
+    """
+    floats = [a for a in call.out_avals or () if a.to_ct_aval().dtype == a.dtype]
+    axes = varying_axes(floats)
+    return frozenset(a for a in axes if any(a not in y.mat.varying for y in floats))
+
+
+@overload
+def custom_rule(
+    function: Callable[P, R], /, *, forward: bool = ...
+) -> CustomRule[P, R]: ...
+@overload
+def custom_rule(
+    *, forward: bool = ...
+) -> Callable[[Callable[P, R]], CustomRule[P, R]]: ...
+def custom_rule(function: Any = None, /, *, forward: bool = False) -> Any:
+    """Let a function or a method take hand-written differentiation rules.
+
+    Until a rule applies, JAX differentiates the body.
+
+    Args:
+        function: Its positional parameters may be any pytrees. Keyword-only ones are
+            options, and get no tangent.
+        forward: Derive forward mode by transposing the pullback, which must then be
+            linear. Reverse mode still runs the pullback as written.
+
+    Example:
+        >>> import jax, jax.numpy as jnp, chainrax as cr
+        >>> @cr.custom_rule(forward=True)
+        ... def softplus(x):
+        ...     return jnp.logaddexp(x, 0.0)
+        >>> @softplus.def_rrule
+        ... def softplus_rrule(x):
+        ...     return softplus(x), lambda dy: dy * jax.nn.sigmoid(x)
+        >>> float(jax.grad(softplus)(0.0)), float(jax.hessian(softplus)(0.0))
+        (0.5, 0.25)
+    """
+    if function is None:
+        return functools.partial(CustomRule, forward=forward)
+    return CustomRule(function, forward=forward)

@@ -1,0 +1,50 @@
+"""Choosing among a function's rules by the type of its first argument."""
+
+import types
+import typing
+from typing import Any
+
+import jax
+
+from chainrax.rules._leaves import is_differentiable
+from chainrax.rules._signature import Rule
+
+
+class RuleTable:
+    """Rules by type. None in place of a rule means autodiff."""
+
+    def __init__(self) -> None:
+        self._rules: dict[type, Rule | None] = {}
+
+    def register(self, where: str, on: Any, rule: Rule | None) -> None:
+        """Use `rule` for a class, a tuple of classes or a union."""
+        if isinstance(on, types.UnionType):
+            on = typing.get_args(on)
+        for kind in on if isinstance(on, tuple) else (on,):
+            if not isinstance(kind, type):
+                raise TypeError(
+                    f"{where} expects a class or a tuple of classes, but got {kind!r}."
+                )
+            self._rules[kind] = rule
+
+    def find(self, args: tuple[Any, ...]) -> Rule | None:
+        """The rule of the most specific class that the first argument belongs to."""
+        first = args[0] if args else None
+        # A transform turns floats and NumPy arrays into JAX arrays; the rule must not
+        # depend on whether one is running.
+        is_array = is_differentiable(first) or isinstance(first, jax.Array)
+        matches = [
+            kind
+            for kind in self._rules
+            if isinstance(first, kind) or (is_array and kind is jax.Array)
+        ]
+        best = [
+            kind
+            for kind in matches
+            if not any(
+                other is not kind and issubclass(other, kind) for other in matches
+            )
+        ]
+        order = {kind: rank for rank, kind in enumerate(type(first).__mro__)}
+        best.sort(key=lambda kind: order.get(kind, len(order)))
+        return self._rules[best[0]] if best else None

@@ -1,0 +1,100 @@
+"""Lowering a function that has forward mode to `jax.custom_jvp`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.custom_derivatives import SymbolicZero, zero_from_primal
+from jax.interpreters import ad
+
+from chainrax.rules._call import Call
+from chainrax.rules._errors import MissingDerivativeError
+from chainrax.rules._leaves import is_differentiable
+from chainrax.rules._linear import LinearMap
+from chainrax.rules._pullback import Forward, Pull
+from chainrax.rules._pushforward import run_frule, transposed
+from chainrax.rules._signature import Rule
+
+
+def apply_forward(
+    call: Call, rrule: Rule | None, frule: Rule | None, operands: list[Any]
+) -> list[Any]:
+    """Call the function so that each mode uses its own rule, or else the other one."""
+
+    def jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+        given = [
+            None if isinstance(t, SymbolicZero) or not is_differentiable(t) else t
+            for t in tangents
+        ]
+        if all(tangent is None for tangent in given):
+            values = function(*primals)
+            changes = [None] * len(values)
+        elif rrule is not None:
+            values, changes = _both_modes(call, rrule, frule, primals, given)
+        else:
+            assert frule is not None
+            values, changes = run_frule(call, frule, primals, given)
+        return values, [
+            zero_from_primal(value, symbolic_zeros=True) if change is None else change
+            for value, change in zip(values, changes, strict=True)
+        ]
+
+    function = jax.custom_jvp(call.plain())
+    jvp.__name__ = jvp.__qualname__ = f"{call.name}_rule"
+    function.defjvp(jvp, symbolic_zeros=True)
+    return function(*operands)
+
+
+def _both_modes(
+    call: Call,
+    rrule: Rule,
+    frule: Rule | None,
+    operands: Sequence[Any],
+    tangents: Sequence[Any],
+) -> tuple[list[Any], list[Any]]:
+    perturbed = [tangent is not None for tangent in tangents]
+    run = Forward(call, rrule, operands, perturbed)
+    try:
+        pull_all, residuals = run.capture()
+    except MissingDerivativeError as error:
+        # The frule may have this derivative.
+        pull_all, residuals = _raising(str(error), error.path), []
+    floats = [is_differentiable(value) for value in run.values]
+    avals = tuple(jax.typeof(y).to_tangent_aval() for y in _kept(run.values, floats))
+    count = len(residuals)
+
+    def pull(stored: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
+        return _kept(pull_all(stored[:count], cotangents), perturbed)
+
+    def push(stored: Sequence[Any], parts: Sequence[Any]) -> list[Any]:
+        assert frule is not None
+        _, changes = run_frule(call, frule, stored[count:], _spread(parts, perturbed))
+        return [
+            ad.zeros_like_aval(aval) if change is None else change
+            for change, aval in zip(_kept(changes, floats), avals, strict=True)
+        ]
+
+    if frule is None:
+        linear = LinearMap(
+            call.name, transposed(call.name, pull, avals), pull, count, avals
+        )
+    else:
+        residuals = [*residuals, *operands]
+        linear = LinearMap(call.name, push, pull, len(residuals), avals)
+    return run.values, _spread(linear(*residuals, *_kept(tangents, perturbed)), floats)
+
+
+def _raising(message: str, path: str) -> Pull:
+    def pull(residuals: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
+        raise MissingDerivativeError(message, path=path)
+
+    return pull
+
+
+def _kept(values: Sequence[Any], flags: Sequence[bool]) -> list[Any]:
+    return [value for value, flag in zip(values, flags, strict=True) if flag]
+
+
+def _spread(values: Sequence[Any], flags: Sequence[bool]) -> list[Any]:
+    remaining = iter(values)
+    return [next(remaining) if flag else None for flag in flags]

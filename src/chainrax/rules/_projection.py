@@ -1,0 +1,186 @@
+"""Bringing a tangent into its primal's shape, dtype and placement."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from chainrax.rules._errors import MissingDerivativeError, RuleError
+from chainrax.rules._leaves import (
+    describe,
+    is_differentiable,
+    is_numeric,
+    is_tracer,
+    zeros_like,
+)
+from chainrax.rules._markers import (
+    NoTangent,
+    NotImplementedTangent,
+    Thunk,
+    is_zero,
+)
+from chainrax.rules._structure import Alignment, zero_for
+
+OnCast = Callable[[str, Any, Any], None]
+"""Told of each cast: the path, the tangent's dtype and the primal's."""
+
+
+def checked_leaves(aligned: Alignment) -> list[Any]:
+    """For each leaf a marker, or a tangent of the right shape that is not cast yet."""
+    leaves = zip(aligned.primals, aligned.tangents, aligned.paths, strict=True)
+    return [_check(aligned, *leaf) for leaf in leaves]
+
+
+def _check(aligned: Alignment, primal: Any, tangent: Any, path: str) -> Any:
+    if is_zero(tangent):
+        return zero_for(primal)
+    if not is_differentiable(primal):
+        if _may_be_dropped(primal, tangent):
+            return NoTangent()
+        raise aligned.error(
+            path,
+            f"is {describe(tangent)}, but the primal is {describe(primal)}, a constant "
+            "that has no derivative. Use NoTangent(), or make the primal a float.",
+        )
+    if isinstance(tangent, NotImplementedTangent):
+        return tangent
+    if not is_numeric(tangent):
+        raise aligned.error(
+            path,
+            f"is {describe(tangent)}, but the primal is {describe(primal)}. Give an "
+            "array of that shape, or ZeroTangent().",
+        )
+    check_shape(aligned, primal, tangent, path)
+    return tangent
+
+
+def check_shape(aligned: Alignment, primal: Any, tangent: Any, path: str) -> None:
+    """Refuse a tangent of another shape: summing it silently would hide bugs."""
+    expected, found = np.shape(primal), np.shape(tangent)
+    if found == expected:
+        return
+    if found == expected[::-1]:
+        fix = "Transpose it."
+    elif _broadcasts(expected, found):
+        fix = "If the primal was broadcast, use chainrax.unbroadcast(tangent, primal)."
+    elif not found:
+        fix = "Broadcast it to that shape, or use ZeroTangent() for a zero."
+    else:
+        fix = "Give it that shape, and check that it was built from this very leaf."
+    raise aligned.error(
+        path, f"has shape {found}, but the primal has shape {expected}. {fix}"
+    )
+
+
+def _broadcasts(small: tuple[int, ...], large: tuple[int, ...]) -> bool:
+    pairs = zip(small[::-1], large[::-1], strict=False)
+    return len(small) <= len(large) and all(a in (1, b) for a, b in pairs)
+
+
+def _may_be_dropped(primal: Any, tangent: Any) -> bool:
+    """Whether the tangent of a constant is a placeholder, such as `tree.map` leaves."""
+    if tangent is primal or isinstance(tangent, NotImplementedTangent):
+        return True
+    if is_tracer(tangent):
+        return not is_differentiable(tangent)
+    return is_numeric(tangent) and not np.any(tangent)
+
+
+def cast(tangent: Any, primal: Any, path: str, on_cast: OnCast | None) -> jax.Array:
+    """Give a tangent its primal's dtype. A real primal keeps the real part."""
+    tangent, dtype = jnp.asarray(tangent), jax.typeof(primal).dtype
+    if tangent.dtype == dtype:
+        return tangent
+    drops_imaginary = tangent.dtype.kind == "c" and dtype.kind != "c"
+    if on_cast and (drops_imaginary or not jax.typeof(tangent).weak_type):
+        on_cast(path, tangent.dtype, dtype)
+    return (tangent.real if drops_imaginary else tangent).astype(dtype)
+
+
+def missing_error(where: str, path: str, marker: NotImplementedTangent) -> RuleError:
+    """The error for a `not_implemented` tangent that turned out to be needed."""
+    return MissingDerivativeError(
+        f"{where}: the derivative for {path} is needed, but is not implemented: "
+        f"{marker.reason}. Write it, or hold that argument fixed with "
+        "chainrax.ignore_derivatives.",
+        path=path,
+    )
+
+
+def project_leaves(where: str, primal: Any, tangent: Any, root: str) -> list[Any]:
+    """One marker or finished array for each leaf of `primal`."""
+    aligned = Alignment(where)
+    aligned.add(primal, tangent, root)
+    return [
+        cast(part, leaf, "", None) if is_numeric(part) else part
+        for leaf, part in zip(aligned.primals, checked_leaves(aligned), strict=True)
+    ]
+
+
+def canonicalize(primal: Any, tangent: Any) -> Any:
+    """Write a tangent in its primal's own structure, with every field present.
+
+    Arrays take their primal's dtype and thunks are run. A float field that was left
+    out becomes `ZeroTangent()`, and any other leaf `NoTangent()`.
+
+    Raises:
+        RuleError: For an unknown field, a wrong shape or a tangent for a constant.
+
+    Example:
+        >>> import chainrax as cr
+        >>> cr.canonicalize({"w": 1.0, "n": 3}, cr.Tangent())
+        {'n': NoTangent(), 'w': ZeroTangent()}
+    """
+    leaves = project_leaves("canonicalize", primal, tangent, "primal")
+    return jax.tree.structure(primal).unflatten(leaves)
+
+
+def zero_tangent(primal: Any) -> Any:
+    """Dense zeros in the structure of `primal`, and `NoTangent()` for its constants.
+
+    Example:
+        >>> import chainrax as cr
+        >>> zero = cr.zero_tangent({"w": 1.0, "n": 3})
+        >>> float(zero["w"]), zero["n"]
+        (0.0, NoTangent())
+    """
+    return jax.tree.map(
+        lambda x: zeros_like(x) if is_differentiable(x) else NoTangent(), primal
+    )
+
+
+def add_to_primal(primal: Any, tangent: Any) -> Any:
+    """Move `primal` along `tangent`."""
+    leaves, treedef = jax.tree.flatten(primal)
+    steps = project_leaves("primal + Tangent", primal, tangent, "primal")
+    for step in steps:
+        if isinstance(step, NotImplementedTangent):
+            step.refuse()
+    return treedef.unflatten(a + b for a, b in zip(leaves, steps, strict=True))
+
+
+def unbroadcast(tangent: Any, primal: Any) -> Any:
+    """Sum `tangent` over the axes along which `primal` was broadcast.
+
+    Markers pass through, and a thunk stays delayed.
+
+    Example:
+        >>> import jax.numpy as jnp, chainrax as cr
+        >>> cr.unbroadcast(jnp.ones((4, 3)), jnp.zeros(3))
+        Array([4., 4., 4.], dtype=float32)
+    """
+    if isinstance(tangent, Thunk):
+        return Thunk(lambda: unbroadcast(tangent(), primal))
+    if is_zero(tangent) or isinstance(tangent, NotImplementedTangent):
+        return tangent
+    shape, found = np.shape(primal), np.shape(tangent)
+    if not _broadcasts(shape, found):
+        raise RuleError(
+            f"unbroadcast: a primal of shape {shape} does not broadcast to the "
+            f"tangent's shape {found}. The order is unbroadcast(tangent, primal)."
+        )
+    padded = (1,) * (len(found) - len(shape)) + shape
+    axes = [axis for axis, size in enumerate(padded) if size != found[axis]]
+    return jnp.sum(tangent, axis=axes).reshape(shape)

@@ -1,0 +1,133 @@
+"""`ProjectTo`, and the projectors for matrices with a structure."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from chainrax.rules._errors import RuleError
+from chainrax.rules._leaves import describe, is_numeric
+from chainrax.rules._markers import NotImplementedTangent, Thunk, is_zero
+from chainrax.rules._projection import cast, project_leaves
+from chainrax.rules._structure import Alignment
+
+
+class ProjectTo:
+    """Map tangents into the tangent space of one primal, through a whole pytree.
+
+    The result is that of `canonicalize`, except that a bare marker passes through
+    and a thunk stays delayed. Every rule's tangents are projected like this already;
+    call it yourself to impose a `structure`.
+
+    Args:
+        primal: Any pytree.
+        structure: A projector for every leaf, or a `Tangent` or pytree that holds
+            projectors for some. A projector is `Symmetric()`, `Triangular()`,
+            `Diagonal()`, `Masked(mask)`, or your own function of one array.
+
+    Example:
+        >>> import jax.numpy as jnp, chainrax as cr
+        >>> project = cr.ProjectTo(jnp.eye(2), structure=cr.Symmetric())
+        >>> project(jnp.array([[1, 4], [0, 1]])).tolist()
+        [[1.0, 2.0], [2.0, 1.0]]
+    """
+
+    def __init__(self, primal: Any, *, structure: Any = None) -> None:
+        self._primal = primal
+        if callable(structure) and jax.tree_util.all_leaves([structure]):
+            self._projectors = [structure] * len(jax.tree.leaves(primal))
+            return
+        aligned = Alignment("ProjectTo's structure")
+        aligned.add(primal, structure, "primal")
+        for projector, path in zip(aligned.tangents, aligned.paths, strict=True):
+            if not (is_zero(projector) or callable(projector)):
+                raise aligned.error(
+                    path, f"is {describe(projector)}. Give a projector or None."
+                )
+        self._projectors = aligned.tangents
+
+    def __call__(self, tangent: Any) -> Any:
+        if isinstance(tangent, Thunk):
+            return Thunk(lambda: self(tangent()))
+        if is_zero(tangent) or isinstance(tangent, NotImplementedTangent):
+            return tangent
+        parts = project_leaves("ProjectTo", self._primal, tangent, "primal")
+        return jax.tree.structure(self._primal).unflatten(
+            _impose(projector, part) if is_numeric(part) else part
+            for projector, part in zip(self._projectors, parts, strict=True)
+        )
+
+
+def _impose(projector: Callable[[jax.Array], Any], tangent: jax.Array) -> jax.Array:
+    if is_zero(projector):
+        return tangent
+    result = projector(tangent)
+    if np.shape(result) != tangent.shape:
+        raise RuleError(
+            f"ProjectTo: the projector {projector!r} turned {describe(tangent)} into "
+            f"{describe(result)}. It must keep the shape."
+        )
+    return cast(result, tangent, "", None)
+
+
+def _matrices(projector: Any, tangent: ArrayLike, *, square: bool = False) -> jax.Array:
+    tangent = jnp.asarray(tangent)
+    if tangent.ndim < 2 or (square and tangent.shape[-1] != tangent.shape[-2]):
+        raise RuleError(
+            f"{type(projector).__name__} expects {'square ' * square}matrices on the "
+            f"last two axes, but got {describe(tangent)}. Give it only to such leaves."
+        )
+    return tangent
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Symmetric:
+    """The projector `(t + t.T) / 2`; with `hermitian`, the conjugate transpose."""
+
+    hermitian: bool = False
+
+    def __call__(self, tangent: ArrayLike) -> jax.Array:
+        tangent = _matrices(self, tangent, square=True)
+        return (tangent + (tangent.mT.conj() if self.hermitian else tangent.mT)) / 2
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Triangular:
+    """Keeps the `lower` or upper triangle; with a `unit` diagonal, not the diagonal."""
+
+    lower: bool = True
+    unit: bool = False
+
+    def __call__(self, tangent: ArrayLike) -> jax.Array:
+        tangent, offset = _matrices(self, tangent), int(self.unit)
+        return jnp.tril(tangent, -offset) if self.lower else jnp.triu(tangent, offset)
+
+
+@dataclasses.dataclass(frozen=True)
+class Diagonal:
+    """Keeps the diagonal."""
+
+    def __call__(self, tangent: ArrayLike) -> jax.Array:
+        return jnp.tril(jnp.triu(_matrices(self, tangent)))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Masked:
+    """Keeps the entries where `mask` is true. The others become zero, even NaNs."""
+
+    mask: ArrayLike
+
+    def __call__(self, tangent: ArrayLike) -> jax.Array:
+        tangent = jnp.asarray(tangent)
+        try:
+            mask = jnp.broadcast_to(jnp.asarray(self.mask, bool), tangent.shape)
+        except ValueError:
+            raise RuleError(
+                f"Masked: the mask has shape {np.shape(self.mask)}, but the tangent "
+                f"has shape {tangent.shape}. Give a mask that broadcasts to it."
+            ) from None
+        return jnp.where(mask, tangent, 0)

@@ -1,0 +1,98 @@
+"""Running an frule, or deriving one from a pullback."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.interpreters import ad
+
+from chainrax.rules._call import Call
+from chainrax.rules._errors import RuleError
+from chainrax.rules._leaves import describe, is_differentiable, is_numeric, zeros_like
+from chainrax.rules._linear import Map
+from chainrax.rules._markers import NoTangent, NotImplementedTangent, ZeroTangent
+from chainrax.rules._placement import place
+from chainrax.rules._projection import cast, checked_leaves, missing_error
+from chainrax.rules._signature import Rule
+from chainrax.rules._staging import with_strong_zeros
+from chainrax.rules._structure import Alignment
+
+
+def run_frule(
+    call: Call, rule: Rule, operands: Sequence[Any], tangents: Sequence[Any]
+) -> tuple[list[Any], list[Any]]:
+    """The flat value and its tangents. None stands for zero on both sides."""
+    wanted = call.wanted_leaves([tangent is not None for tangent in tangents])
+    arguments = call.arguments(operands)
+    count = call.signature.count_for_frule(rule.signature, arguments)
+    keywords = call.signature.keywords_for(rule.signature, arguments, count)
+    primals = arguments.args[:count]
+    leaves, treedef = jax.tree.flatten(primals)
+    if any(wanted[len(leaves) :]):
+        flags = jax.tree.structure(arguments.args).unflatten(wanted)
+        index = next(
+            i for i in range(count, len(flags)) if any(jax.tree.leaves(flags[i]))
+        )
+        raise call.keyword_error(call.signature.positional[index])
+    floats = [index for index, leaf in enumerate(leaves) if is_differentiable(leaf)]
+    by_leaf = dict(zip(call.inputs.holes, tangents, strict=False))
+    given = [by_leaf.get(index) for index in floats]
+
+    def apply(*parts: Any) -> tuple[list[Any], list[Any]]:
+        at = dict(zip(floats, parts, strict=True))
+        tree = treedef.unflatten(at.get(i, NoTangent()) for i in range(len(leaves)))
+        with jax.named_scope(f"{call.name}_frule"):
+            return _finish(call, rule.function(primals, tree, **keywords))
+
+    if rule.markers:
+        return apply(*(ZeroTangent() if part is None else part for part in given))
+    avals = [jax.typeof(leaves[index]).to_tangent_aval() for index in floats]
+    return with_strong_zeros(apply, avals, given)
+
+
+def _finish(call: Call, result: Any) -> tuple[list[Any], list[Any]]:
+    if not isinstance(result, tuple | list) or len(result) != 2 or result[1] is None:
+        raise RuleError(
+            f"{call.name}: the frule must return (value, tangent), but it returned "
+            f"{describe(result)}. End it with `return y, dy`."
+        )
+    values = call.flatten_value(result[0], "frule")
+    assert call.outputs is not None
+    aligned = Alignment(call.name)
+    aligned.add(call.outputs.fill(values), result[1], "output")
+    parts = call.outputs.pick(checked_leaves(aligned))
+    tangents = []
+    for value, part, path in zip(
+        values, parts, call.outputs.pick(aligned.paths), strict=True
+    ):
+        if isinstance(part, NotImplementedTangent):
+            raise missing_error(call.name, path, part)
+        if is_numeric(part):
+            part = cast(part, value, path, call.on_cast)
+            tangents.append(place(part, value, frozenset(), call.name, path))
+        else:
+            tangents.append(None)
+    return values, tangents
+
+
+def transposed(name: str, pull: Map, avals: Sequence[Any]) -> Map:
+    """The pushforward that is the transpose of a linear pullback."""
+
+    def push(residuals: Sequence[Any], tangents: Sequence[Any]) -> list[Any]:
+        def dense_pull(*cotangents: Any) -> list[Any]:
+            pulled = zip(pull(residuals, cotangents), tangents, strict=True)
+            return [zeros_like(like) if ct is None else ct for ct, like in pulled]
+
+        try:
+            examples = map(ad.zeros_like_aval, avals)
+            return list(jax.linear_transpose(dense_pull, *examples)(list(tangents)))
+        except RuleError:
+            raise
+        except (NotImplementedError, AssertionError, TypeError, ValueError) as error:
+            raise RuleError(
+                f"{name}: forward mode cannot be derived, because JAX cannot transpose "
+                "the pullback. It must be linear in the cotangent, and may not pass it "
+                f"to a callback or a while loop. Write {name}.def_frule instead."
+            ) from error
+
+    return push

@@ -1,0 +1,88 @@
+"""Lowering a function that has only an rrule to `jax.custom_vjp`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
+from jax.tree_util import Partial
+
+from chainrax.rules._call import Call
+from chainrax.rules._pullback import Forward, Pull
+from chainrax.rules._signature import Rule
+
+_SPARE_SLOTS = 8
+
+
+def apply_reverse(call: Call, rule: Rule, operands: list[Any]) -> list[Any]:
+    """Call the function so that reverse mode uses `rule`."""
+    variants = _Variants(call, rule)
+
+    def forward(*primals: Any) -> tuple[list[Any], Partial]:
+        values, perturbed = [p.value for p in primals], [p.perturbed for p in primals]
+        run = Forward(call, rule, values, perturbed)
+        pull, residuals = run.capture()
+        if run.selects and call.returned:
+            return run.values, variants.pack(pull, residuals, values, perturbed)
+        return run.values, Partial(pull, residuals)
+
+    function = jax.custom_vjp(call.plain())
+    forward.__name__ = forward.__qualname__ = f"{call.name}_rrule"
+    function.defvjp(forward, _backward, symbolic_zeros=True)
+    return function(*operands)
+
+
+def _backward(pull: Partial, cotangents: Sequence[Any]) -> tuple[Any, ...]:
+    floats = [
+        None if isinstance(cotangent, SymbolicZero) else cotangent
+        for cotangent in cotangents
+        if jnp.issubdtype(cotangent.dtype, jnp.inexact)
+    ]
+    return tuple(pull(floats))
+
+
+class _Variants:
+    """Pullbacks of one call that differ by which operands are differentiated.
+
+    A call inside `jit` or `scan` is differentiated after it has returned, perhaps for
+    several sets of operands. JAX remembers the residuals' structure only for the last
+    of them, so all must share one: the operands, a fixed number of slots, and an
+    empty array whose shape says which pullback is meant.
+    """
+
+    def __init__(self, call: Call, rule: Rule) -> None:
+        self._call, self._rule = call, rule
+        self._pulls: list[tuple[Pull, list[int]]] = []
+        self._slots: int | None = None
+
+    def pack(
+        self,
+        pull: Pull,
+        residuals: list[Any],
+        operands: list[Any],
+        perturbed: list[bool],
+    ) -> Partial:
+        is_operand = {id(operand) for operand in operands}
+        own = [residual for residual in residuals if id(residual) not in is_operand]
+        if self._slots is None:
+            self._slots = len(own) + _SPARE_SLOTS
+        if len(own) > self._slots:
+            pull, residuals, own = self._recomputing(perturbed), operands, []
+        stored = [*operands, *own]
+        places = {id(value): index for index, value in enumerate(stored)}
+        self._pulls.append((pull, [places[id(value)] for value in residuals]))
+        stored += [jnp.zeros(0) for _ in range(self._slots - len(own))]
+        return Partial(self._pull, jnp.zeros((0, len(self._pulls))), stored)
+
+    def _pull(self, tag: Any, stored: list[Any], cotangents: list[Any]) -> list[Any]:
+        pull, places = self._pulls[tag.shape[-1] - 1]
+        return pull([stored[place] for place in places], cotangents)
+
+    def _recomputing(self, perturbed: list[bool]) -> Pull:
+        def pull(operands: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
+            run = Forward(self._call, self._rule, operands, perturbed)
+            fresh, residuals = run.capture()
+            return fresh(residuals, cotangents)
+
+        return pull
