@@ -1,4 +1,4 @@
-"""Tangent types, projection, and differentiation rules that work under any transform."""
+"""Tangent types, projection, and rules that work under any transform."""
 
 from chainrax.rules._autodiff import frule, frule_via_ad, gradient, rrule, rrule_via_ad
 from chainrax.rules._custom_rule import CustomRule, custom_rule

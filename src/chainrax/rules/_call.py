@@ -52,7 +52,8 @@ class Call:
             x if is_tracer(x) else jnp.asarray(x)
             for x in operands[: len(self.inputs.holes)]
         ]
-        return Arguments(*self.inputs.fill(values), self.given)
+        args, options = self.inputs.fill(values)
+        return Arguments(args, options, self.given)
 
     def prepare(self, tracers: list[Any]) -> list[Any]:
         """Trace the function once, to learn its output and what it closes over."""
@@ -72,7 +73,9 @@ class Call:
     @property
     def out_avals(self) -> list[Any] | None:
         """The types of the function's outputs, if it could be traced."""
-        return self._program and [var.aval for var in self._program.jaxpr.outvars]
+        if self._program is None:
+            return None
+        return [var.aval for var in self._program.jaxpr.outvars]
 
     def plain(self) -> Callable[..., list[Any]]:
         """The function on operands, under its own name, which jaxprs then show."""

@@ -1,6 +1,5 @@
 """`custom_rule`: a function that carries its own differentiation rules."""
 
-import contextvars
 import dataclasses
 import functools
 import types
@@ -12,7 +11,7 @@ import jax
 from chainrax.rules import _modes
 from chainrax.rules._call import Call, guard_closure, with_jax_arrays
 from chainrax.rules._dispatch import RuleTable
-from chainrax.rules._errors import RuleError, closure_error
+from chainrax.rules._errors import RuleError
 from chainrax.rules._forward import apply_forward
 from chainrax.rules._leaves import describe, is_differentiable, is_tracer, split
 from chainrax.rules._placement import vary, varying_axes
@@ -22,10 +21,6 @@ from chainrax.rules._signature import Arguments, Rule, Signature
 P = ParamSpec("P")
 R = TypeVar("R")
 F = TypeVar("F", bound=Callable[..., Any])
-
-_running: contextvars.ContextVar[tuple[int, ...]] = contextvars.ContextVar(
-    "running", default=()
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +60,7 @@ class CustomRule(Generic[P, R]):
     def def_rrule(self, rule: F, /, *, on: Any = ..., selective: bool = ...) -> F: ...
     @overload
     def def_rrule(
-        self, *, on: Any = ..., selective: bool = ...
+        self, /, *, on: Any = ..., selective: bool = ...
     ) -> Callable[[F], F]: ...
     def def_rrule(
         self, rule: Any = None, /, *, on: Any = object, selective: bool = False
@@ -87,7 +82,9 @@ class CustomRule(Generic[P, R]):
     @overload
     def def_frule(self, rule: F, /, *, on: Any = ..., markers: bool = ...) -> F: ...
     @overload
-    def def_frule(self, *, on: Any = ..., markers: bool = ...) -> Callable[[F], F]: ...
+    def def_frule(
+        self, /, *, on: Any = ..., markers: bool = ...
+    ) -> Callable[[F], F]: ...
     def def_frule(
         self, rule: Any = None, /, *, on: Any = object, markers: bool = False
     ) -> Any:
@@ -189,19 +186,8 @@ class CustomRule(Generic[P, R]):
         call = Call(
             self.__name__, self.primal, self._signature, inputs, arguments.given
         )
-        outer = _running.get()
-        token = _running.set((*outer, id(self)))
         try:
             return self._apply(call, rrule, frule, tracers)
-        except RecursionError:
-            if id(self) in outer:
-                raise
-            raise RuleError(
-                f"{call.name}: its rule calls itself without end. Inside a rule, "
-                f"differentiate {call.name}.primal, not {call.name}."
-            ) from None
-        except jax.errors.UnexpectedTracerError as error:
-            raise closure_error(call.name) from error
         except TypeError as error:
             if "forward-mode autodiff" not in str(error) or frule or self.forward:
                 raise
@@ -211,7 +197,6 @@ class CustomRule(Generic[P, R]):
             ) from None
         finally:
             call.returned = True
-            _running.reset(token)
 
     def _apply(
         self, call: Call, rrule: Rule | None, frule: Rule | None, tracers: list[Any]
@@ -222,9 +207,16 @@ class CustomRule(Generic[P, R]):
             operands = call.prepare(tracers)
 
         def run(operands: list[Any]) -> list[Any]:
-            if rrule is not None and frule is None and not self.forward:
-                return apply_reverse(call, rrule, operands)
-            return apply_forward(call, rrule, frule, operands)
+            try:
+                if rrule is not None and frule is None and not self.forward:
+                    return apply_reverse(call, rrule, operands)
+                return apply_forward(call, rrule, frule, operands)
+            except NotImplementedError as error:
+                # Eager shard_map refuses symbolic zeros. A call gets that far only
+                # if nothing differentiates it.
+                if "symbolic_zeros support with shard_map" not in str(error):
+                    raise
+                return call.plain()(*operands)
 
         observer = _modes.observer.value
         with jax.named_scope(call.name):

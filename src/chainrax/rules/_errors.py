@@ -1,5 +1,11 @@
 """The errors that a faulty rule or tangent raises."""
 
+import contextlib
+import contextvars
+from collections.abc import Iterator
+
+import jax
+
 
 class RuleError(TypeError, ValueError):
     """A rule, or a tangent, breaks the contract.
@@ -25,3 +31,28 @@ def closure_error(name: str) -> RuleError:
         "argument (a callable object must be a pytree), or apply "
         "chainrax.ignore_derivatives to it."
     )
+
+
+_running: contextvars.ContextVar[tuple[str, ...]] = contextvars.ContextVar(
+    "running", default=()
+)
+
+
+@contextlib.contextmanager
+def inside_rule(name: str) -> Iterator[None]:
+    """Put plain words on the two obscure ways in which running a rule goes wrong."""
+    outer = _running.get()
+    token = _running.set((*outer, name))
+    try:
+        yield
+    except RecursionError:
+        if name in outer:
+            raise
+        raise RuleError(
+            f"{name}: its rule calls itself without end. Inside a rule, differentiate "
+            f"{name}.primal, not {name}."
+        ) from None
+    except jax.errors.UnexpectedTracerError as error:
+        raise closure_error(name) from error
+    finally:
+        _running.reset(token)

@@ -201,7 +201,7 @@ def _conclude(
     if spoilt and not nonfinite:
         message = f"The gradient of {spoilt[0]} holds a NaN or an infinity."
         nonfinite = [Remark("nonfinite", message)]
-    dead = [leaf.path for leaf in leaves if leaf.norm == 0 and math.prod(leaf.shape)]
+    dead = [leaf.path for leaf in leaves if leaf.norm == 0 and 0 not in leaf.shape]
     zero = of_kind("zero") if dead else []
     if dead and not zero:
         message = f"The gradient is all zeros for {', '.join(dead)}."

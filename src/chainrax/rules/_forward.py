@@ -27,8 +27,8 @@ def apply_forward(
             for t in tangents
         ]
         if all(tangent is None for tangent in given):
-            values = function(*primals)
-            changes = [None] * len(values)
+            values: list[Any] = function(*primals)
+            changes: list[Any] = [None] * len(values)
         elif rrule is not None:
             values, changes = _both_modes(call, rrule, frule, primals, given)
         else:
@@ -39,7 +39,7 @@ def apply_forward(
             for value, change in zip(values, changes, strict=True)
         ]
 
-    function = jax.custom_jvp(call.plain())
+    function: Any = jax.custom_jvp(call.plain())
     jvp.__name__ = jvp.__qualname__ = f"{call.name}_rule"
     function.defjvp(jvp, symbolic_zeros=True)
     return function(*operands)

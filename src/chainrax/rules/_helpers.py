@@ -47,9 +47,12 @@ def scalar_rule(
             if jax.tree_util.all_leaves([y]):
                 rows = [rows]
             _check_count(function.__name__, rows, len(outputs), "row", "output")
-            return y, treedef.unflatten(
-                _combine(function.__name__, output, row, tangents)
-                for output, row in zip(outputs, rows, strict=True)
+            return y, jax.tree.unflatten(
+                treedef,
+                [
+                    _combine(function.__name__, output, row, tangents)
+                    for output, row in zip(outputs, rows, strict=True)
+                ],
             )
 
         def without_options(primals: Any, tangents: Any) -> tuple[Any, Any]:

@@ -134,7 +134,7 @@ def canonicalize(primal: Any, tangent: Any) -> Any:
         {'n': NoTangent(), 'w': ZeroTangent()}
     """
     leaves = project_leaves("canonicalize", primal, tangent, "primal")
-    return jax.tree.structure(primal).unflatten(leaves)
+    return jax.tree.unflatten(jax.tree.structure(primal), leaves)
 
 
 def zero_tangent(primal: Any) -> Any:
@@ -158,7 +158,9 @@ def add_to_primal(primal: Any, tangent: Any) -> Any:
     for step in steps:
         if isinstance(step, NotImplementedTangent):
             step.refuse()
-    return treedef.unflatten(a + b for a, b in zip(leaves, steps, strict=True))
+    return jax.tree.unflatten(
+        treedef, [a + b for a, b in zip(leaves, steps, strict=True)]
+    )
 
 
 def unbroadcast(tangent: Any, primal: Any) -> Any:

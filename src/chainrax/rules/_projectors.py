@@ -56,9 +56,12 @@ class ProjectTo:
         if is_zero(tangent) or isinstance(tangent, NotImplementedTangent):
             return tangent
         parts = project_leaves("ProjectTo", self._primal, tangent, "primal")
-        return jax.tree.structure(self._primal).unflatten(
-            _impose(projector, part) if is_numeric(part) else part
-            for projector, part in zip(self._projectors, parts, strict=True)
+        return jax.tree.unflatten(
+            jax.tree.structure(self._primal),
+            [
+                _impose(projector, part) if is_numeric(part) else part
+                for projector, part in zip(self._projectors, parts, strict=True)
+            ],
         )
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from chainrax.rules._call import Call
-from chainrax.rules._errors import RuleError
+from chainrax.rules._errors import RuleError, inside_rule
 from chainrax.rules._leaves import describe, is_differentiable, is_numeric, is_tracer
 from chainrax.rules._markers import NoTangent, NotImplementedTangent, is_zero
 from chainrax.rules._placement import place, varying_axes
@@ -26,7 +26,8 @@ def run_rrule(
     """Call an rrule, and check that it gives a value and a pullback."""
     count = signature.count_for_rrule(rule.signature, call)
     keywords = signature.keywords_for(rule.signature, call, count)
-    result = rule.function(*call.args[:count], **keywords)
+    with inside_rule(name):
+        result = rule.function(*call.args[:count], **keywords)
     if isinstance(result, tuple | list) and len(result) == 2 and callable(result[1]):
         return result[0], result[1]
     raise RuleError(

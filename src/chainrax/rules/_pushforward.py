@@ -7,7 +7,7 @@ import jax
 from jax.interpreters import ad
 
 from chainrax.rules._call import Call
-from chainrax.rules._errors import RuleError
+from chainrax.rules._errors import RuleError, inside_rule
 from chainrax.rules._leaves import describe, is_differentiable, is_numeric, zeros_like
 from chainrax.rules._linear import Map
 from chainrax.rules._markers import NoTangent, NotImplementedTangent, ZeroTangent
@@ -29,7 +29,7 @@ def run_frule(
     primals = arguments.args[:count]
     leaves, treedef = jax.tree.flatten(primals)
     if any(wanted[len(leaves) :]):
-        flags = jax.tree.structure(arguments.args).unflatten(wanted)
+        flags = jax.tree.unflatten(jax.tree.structure(arguments.args), wanted)
         index = next(
             i for i in range(count, len(flags)) if any(jax.tree.leaves(flags[i]))
         )
@@ -40,8 +40,10 @@ def run_frule(
 
     def apply(*parts: Any) -> tuple[list[Any], list[Any]]:
         at = dict(zip(floats, parts, strict=True))
-        tree = treedef.unflatten(at.get(i, NoTangent()) for i in range(len(leaves)))
-        with jax.named_scope(f"{call.name}_frule"):
+        tree = jax.tree.unflatten(
+            treedef, [at.get(i, NoTangent()) for i in range(len(leaves))]
+        )
+        with inside_rule(call.name), jax.named_scope(f"{call.name}_frule"):
             return _finish(call, rule.function(primals, tree, **keywords))
 
     if rule.markers:

@@ -35,7 +35,7 @@ class Tangent(Symbolic):
         >>> import chainrax as cr
         >>> step = 0.5 * (cr.Tangent(w=2.0) + cr.Tangent(w=4.0, b=1.0))
         >>> step
-        Tangent(w=3.0, b=0.5)
+        Tangent(b=0.5, w=3.0)
         >>> float(({"w": 1.0, "b": 0.0} + step)["w"])
         4.0
     """
@@ -49,7 +49,8 @@ class Tangent(Symbolic):
                 "Tangent takes its fields by position or by name, but got both. Name "
                 "all of them."
             )
-        self._entries = named or dict(enumerate(positional))
+        by_position: dict[Any, Any] = dict(enumerate(positional))
+        self._entries = named or by_position
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
         """Flatten, as JAX asks of a pytree."""

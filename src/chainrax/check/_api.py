@@ -1,0 +1,209 @@
+"""The checks that users call."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from chainrax.check._problem import Problem, name_of
+from chainrax.check._report import Report
+from chainrax.check._run import Options, Run
+from chainrax.rules import CustomRule, RuleError
+
+
+def check_rrule(
+    f: Callable[..., Any],
+    /,
+    *args: Any,
+    seed: int = 0,
+    kwargs: Mapping[str, Any] | None = None,
+    fixed: Sequence[str] = (),
+    cotangent: Any = None,
+    directions: Any = None,
+    rtol: float | None = None,
+    atol: float = 0.0,
+    order: int = 1,
+    curves: bool = False,
+) -> Report:
+    """Check reverse mode of `f` at `args` against finite differences, leaf by leaf.
+
+    Only float leaves are perturbed. No option is needed for a verdict.
+
+    Args:
+        f: Any JAX function, a plain `jax.custom_vjp` included.
+        *args: The point; any pytrees.
+        seed: Decides the random cotangents and directions.
+        kwargs: Keyword arguments for `f`.
+        fixed: Paths of leaves or subtrees to leave alone, such as `"args[0].bias"`.
+            A `*` stands for anything.
+        cotangent: A tangent of the value, in place of random ones.
+        directions: A tuple with one tangent per argument, or a list of such tuples,
+            in place of single elements and random signs.
+        rtol: The relative error that the rule may have. By default it follows the
+            precision.
+        atol: An absolute error that the rule may have besides.
+        order: 2 also checks the derivative of the rule.
+        curves: Also record the error against the step size.
+
+    Returns:
+        A `Report`. A rule that raises is a finding; a function that raises is not.
+
+    Example:
+        >>> import jax, jax.numpy as jnp, chainrax as cr
+        >>> square = jax.custom_vjp(lambda x: x**2)
+        >>> square.defvjp(lambda x: (x**2, x), lambda x, dy: (dy * x,))
+        >>> report = cr.check_rrule(square, jnp.array([1.0, 2.0]))
+        >>> report.status, report.findings[0].path
+        ('fail', 'args[0]')
+    """
+    options = Options(seed, cotangent, directions, rtol, atol, curves)
+    return _check("rrule", f, args, kwargs or {}, fixed, order, options)
+
+
+def check_frule(
+    f: Callable[..., Any],
+    /,
+    *args: Any,
+    seed: int = 0,
+    kwargs: Mapping[str, Any] | None = None,
+    fixed: Sequence[str] = (),
+    cotangent: Any = None,
+    directions: Any = None,
+    rtol: float | None = None,
+    atol: float = 0.0,
+    order: int = 1,
+    curves: bool = False,
+) -> Report:
+    """Check forward mode of `f` at `args`. The options are those of `check_rrule`.
+
+    Example:
+        >>> import jax.numpy as jnp, chainrax as cr
+        >>> exp = cr.scalar_rule(lambda y, x: y)(jnp.exp)
+        >>> cr.check_frule(exp, 0.5).ok
+        True
+    """
+    options = Options(seed, cotangent, directions, rtol, atol, curves)
+    return _check("frule", f, args, kwargs or {}, fixed, order, options)
+
+
+def _check(
+    mode: str,
+    f: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any],
+    fixed: Sequence[str],
+    order: int,
+    options: Options,
+) -> Report:
+    where = f"check_{mode}"
+    if not callable(f):
+        raise TypeError(f"{where} expects a function first, but got {f!r}.")
+    if order not in (1, 2):
+        raise ValueError(f"{where}: order must be 1 or 2, but is {order!r}.")
+    if not min(options.atol, options.rtol or 0) >= 0:
+        raise ValueError(f"{where}: rtol and atol must not be negative.")
+    held, notes = [fixed] if isinstance(fixed, str) else list(fixed), []
+    with np.errstate(all="ignore"), jax.debug_nans(False), jax.debug_infs(False):
+        while True:
+            problem = Problem(where, f, args, kwargs, held)
+            run = Run(problem, mode, options)
+            try:
+                run.check()
+                break
+            except RuleError as error:
+                path = problem.own_path(error.path)
+                if not isinstance(error, NotImplementedError) or not path:
+                    raise
+                held.append(path)
+                notes.append(
+                    f"{path} is marked as not implemented, and was not checked."
+                )
+        findings = run.findings
+        if order == 2 and not findings:
+            second = Run(
+                _derivative(problem, run, mode),
+                mode,
+                dataclasses.replace(options, cotangent=None),
+            )
+            second.check()
+            findings = [
+                dataclasses.replace(x, message=f"at second order, {x.message}")
+                for x in second.findings
+            ]
+    findings.sort(key=lambda finding: finding.status != "fail")
+    return Report(
+        name_of(f),
+        mode,
+        options.seed,
+        tuple(findings),
+        (*notes, *run.notes),
+        tuple(run.curves),
+    )
+
+
+def _derivative(problem: Problem, run: Run, mode: str) -> Problem:
+    """The rule itself, for a fixed cotangent or tangent, as a function of the point."""
+    apply = problem.pull if mode == "rrule" else problem.push
+    return problem.replace_function(lambda floats: apply(floats, run.seeds)[1])
+
+
+def _require(report: Report) -> Report:
+    __tracebackhide__ = True
+    if not report.ok:
+        raise AssertionError(str(report))
+    return report
+
+
+def test_rrule(f: Callable[..., Any], /, *args: Any, **options: Any) -> None:
+    """Assert that `check_rrule` passes. An inconclusive check raises too.
+
+    Example:
+        >>> import jax.numpy as jnp, chainrax as cr
+        >>> cr.test_rrule(jnp.tanh, jnp.array([0.3, -2.0]))
+    """
+    __tracebackhide__ = True
+    _require(check_rrule(f, *args, **options))
+
+
+def test_frule(f: Callable[..., Any], /, *args: Any, **options: Any) -> None:
+    """Assert that `check_frule` passes. An inconclusive check raises too.
+
+    Example:
+        >>> import jax.numpy as jnp, chainrax as cr
+        >>> cr.test_frule(jnp.tanh, jnp.array([0.3, -2.0]))
+    """
+    __tracebackhide__ = True
+    _require(check_frule(f, *args, **options))
+
+
+def test_scalar(f: Callable[..., Any], /, *args: Any, **options: Any) -> None:
+    """Assert that a function of numbers passes in every mode that it has.
+
+    Python integers count as floats here. Complex ones are moved along both axes.
+
+    Example:
+        >>> import jax.numpy as jnp, chainrax as cr
+        >>> cr.test_scalar(cr.scalar_rule(lambda y, z: y)(jnp.exp), 1 + 2j)
+    """
+    __tracebackhide__ = True
+    args = tuple(float(x) if type(x) is int else x for x in args)
+    for check in checks_for(f, args, options.get("kwargs") or {}):
+        _require(check(f, *args, **options))
+
+
+for _test in (test_rrule, test_frule, test_scalar):
+    # pytest would collect them from every file that imports them.
+    _test.__test__ = False  # type: ignore[attr-defined]
+
+
+def checks_for(
+    f: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
+) -> list[Callable[..., Report]]:
+    """The checks for the modes that `f` has rules for."""
+    if isinstance(f, CustomRule):
+        has_forward = f.forward or f.frule_for(*args, **kwargs) is not None
+    else:
+        has_forward = isinstance(f, jax.custom_jvp)
+    return [check_rrule, check_frule] if has_forward else [check_rrule]

@@ -1,0 +1,180 @@
+"""A function and a point, reduced to the float leaves that a check perturbs."""
+
+import copy
+import dataclasses
+import re
+import types
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from chainrax.rules import canonicalize, is_differentiable
+
+
+@dataclasses.dataclass(frozen=True)
+class Leaf:
+    """A float leaf of the arguments. `values` holds it flat, in double precision."""
+
+    number: int
+    path: str
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    values: np.ndarray
+
+    def index(self, element: int) -> tuple[int, ...]:
+        """Where a flat element lies."""
+        return tuple(map(int, np.unravel_index(element, self.shape)))
+
+
+def widest(dtype: Any) -> np.dtype:
+    """The double-precision type of the same kind."""
+    return np.dtype(np.complex128 if np.dtype(dtype).kind == "c" else np.float64)
+
+
+def to_host(array: Any) -> np.ndarray:
+    """A flat NumPy array in double precision."""
+    array = np.asarray(array)
+    return array.astype(widest(array.dtype), copy=False).ravel()
+
+
+def epsilon(dtype: Any) -> float:
+    """The spacing of a float type at 1."""
+    return float(jnp.finfo(dtype).eps)
+
+
+def name_of(f: Any) -> str:
+    """What to call a function in a report."""
+    return str(getattr(f, "__name__", type(f).__name__))
+
+
+class Problem:
+    """A call as a function from a list of float arrays to a list of float arrays.
+
+    A callable pytree, or the owner of a method, is perturbed too, as `self`.
+    """
+
+    def __init__(
+        self,
+        where: str,
+        f: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: Mapping[str, Any],
+        fixed: Sequence[str],
+    ) -> None:
+        self.kwargs, self._args = kwargs, args
+        self._replacement: Callable[[Sequence[Any]], Any] | None = None
+        is_method = isinstance(f, types.MethodType)
+        self._method = f.__func__ if isinstance(f, types.MethodType) else None
+        owner = f.__self__ if isinstance(f, types.MethodType) else f
+        self.rule: Any = self._method or f
+        self.rule_args = (owner, *args) if is_method else args
+        pairs, self._treedef = jax.tree.flatten_with_path((owner, args))
+        paths = [
+            ("self", "args")[path[0].idx] + jax.tree_util.keystr(path[1:])
+            for path, _ in pairs
+        ]
+        held = _held(where, paths, fixed)
+        self._all = [leaf for _, leaf in pairs]
+        self._places = [
+            place
+            for place, leaf in enumerate(self._all)
+            if is_differentiable(leaf) and paths[place] not in held
+        ]
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in self._all):
+            raise TypeError(
+                f"{where} needs concrete arguments, but got a tracer. Call it outside "
+                "jit, grad and vmap."
+            )
+        self.point = [jnp.asarray(self._all[place]) for place in self._places]
+        self.leaves = [
+            Leaf(number, paths[place], array.shape, array.dtype, to_host(array))
+            for number, (place, array) in enumerate(
+                zip(self._places, self.point, strict=True)
+            )
+        ]
+
+    def value(self, floats: Sequence[Any]) -> Any:
+        """The function's own value at other floats."""
+        if self._replacement is not None:
+            return self._replacement(floats)
+        leaves = list(self._all)
+        for place, array in zip(self._places, floats, strict=True):
+            leaves[place] = array
+        owner, args = jax.tree.unflatten(self._treedef, leaves)
+        if self._method is not None:
+            return self._method(owner, *args, **self.kwargs)
+        return owner(*args, **self.kwargs)
+
+    def replace_function(self, function: Callable[[Sequence[Any]], Any]) -> "Problem":
+        """The same point, for another function of its floats."""
+        other = copy.copy(self)
+        other.rule, other._replacement = None, function
+        return other
+
+    def own_path(self, path: str) -> str:
+        """The leaf that a rule's error names, or "" if it is none of ours."""
+        if self._method is not None and (match := re.match(r"args\[(\d+)\]", path)):
+            position = int(match[1])
+            path = (f"args[{position - 1}]" if position else "self") + path[
+                match.end() :
+            ]
+        return path if any(leaf.path == path for leaf in self.leaves) else ""
+
+    def direction(self, tangents: Any) -> list[np.ndarray]:
+        """One tangent per argument, as one flat array for each leaf."""
+        parts = [None] * (len(self._all) - len(jax.tree.leaves(self._args)))
+        parts += dense_parts(self._args, tangents)
+        return [
+            np.zeros_like(leaf.values) if parts[place] is None else parts[place]
+            for leaf, place in zip(self.leaves, self._places, strict=True)
+        ]
+
+    def __call__(self, floats: Sequence[Any]) -> list[jax.Array]:
+        leaves = jax.tree.leaves(self.value(floats))
+        return [jnp.asarray(leaf) for leaf in leaves if is_differentiable(leaf)]
+
+    def pull(self, floats: Sequence[Any], cotangents: Sequence[Any]) -> Any:
+        """The rule's value, and its cotangent for each leaf."""
+        outputs, pullback = jax.vjp(self, list(floats))
+        return outputs, pullback(_like(cotangents, outputs))[0]
+
+    def push(self, floats: Sequence[Any], tangents: Sequence[Any]) -> Any:
+        """The rule's value, and its tangent."""
+        return jax.jvp(self, (list(floats),), (_like(tangents, floats),))
+
+
+def dense_parts(primal: Any, tangent: Any) -> list[Any]:
+    """A tangent as a flat array for each float leaf of `primal`, and None for others."""
+    leaves, treedef = jax.tree.flatten(primal)
+    structure: Any = treedef
+    parts = structure.flatten_up_to(canonicalize(primal, tangent))
+    return [
+        to_host(part if is_differentiable(part) else np.zeros_like(leaf))
+        if is_differentiable(leaf)
+        else None
+        for leaf, part in zip(leaves, parts, strict=True)
+    ]
+
+
+def _like(arrays: Sequence[Any], models: Sequence[Any]) -> list[jax.Array]:
+    pairs = zip(arrays, models, strict=True)
+    return [jnp.asarray(array).astype(model.dtype) for array, model in pairs]
+
+
+def _held(where: str, paths: list[str], fixed: Sequence[str]) -> set[str]:
+    """The paths at or below one of `fixed`, in which `*` stands for anything."""
+    held: set[str] = set()
+    for pattern in [fixed] if isinstance(fixed, str) else fixed:
+        text = ".*".join(map(re.escape, pattern.replace('"', "'").split("*")))
+        matches = [path for path in paths if re.match(rf"{text}($|[.\[])", path)]
+        if not matches:
+            known = [path for path in paths if path != "self"]
+            raise ValueError(
+                f"{where}: fixed={pattern!r} matches no leaf. Use one of {known[:12]}, "
+                "the start of one, or a pattern such as '*.bias'."
+            )
+        held.update(matches)
+    return held

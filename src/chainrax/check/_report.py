@@ -1,0 +1,94 @@
+"""What a check returns."""
+
+import dataclasses
+from typing import Any, Literal, NamedTuple
+
+Status = Literal["pass", "fail", "inconclusive"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Finding:
+    """One reason why a check did not pass.
+
+    Attributes:
+        status: "fail" for a fault, "inconclusive" for what could not be tested.
+        kind: One word for it, such as "mismatch", "dtype", "nonlinear" or "kink".
+        path: The leaf, such as `args[0].weight`; "" if no one leaf is to blame.
+        message: What was found, with a diagnosis where the numbers show one.
+        index: The element, where one can be blamed.
+        expected: The derivative that finite differences give there.
+        actual: The derivative that the rule gives there.
+    """
+
+    status: Status
+    kind: str
+    path: str
+    message: str
+    index: tuple[int, ...] | None = None
+    expected: complex | None = None
+    actual: complex | None = None
+
+    def __str__(self) -> str:
+        place = self.path + (f" at {list(self.index)}" if self.index else "")
+        return f"{place}: {self.message}" if place else self.message
+
+
+class Curve(NamedTuple):
+    """How far the finite differences of one leaf are from the rule, step by step."""
+
+    path: str
+    steps: list[float]
+    errors: list[float]
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Report:
+    """The result of a check. It is true only for a pass.
+
+    Attributes:
+        name: The function's name.
+        mode: "rrule" or "frule".
+        seed: Pass it again to repeat the check.
+        findings: The faults, and then what could not be tested.
+        notes: What is worth knowing, but does not change the verdict.
+        curves: With `curves=True`, the error against the step size for each leaf.
+    """
+
+    name: str
+    mode: str
+    seed: int
+    findings: tuple[Finding, ...] = ()
+    notes: tuple[str, ...] = ()
+    curves: tuple[Curve, ...] = ()
+
+    @property
+    def status(self) -> Status:
+        """The verdict: "pass", "fail" or "inconclusive"."""
+        if any(finding.status == "fail" for finding in self.findings):
+            return "fail"
+        return "inconclusive" if self.findings else "pass"
+
+    @property
+    def ok(self) -> bool:
+        """Whether the rule passed."""
+        return not self.findings
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __repr__(self) -> str:
+        lines = [f"{self.mode} of {self.name}: {self.status} (seed={self.seed})"]
+        lines += [f"  {finding}" for finding in self.findings]
+        return "\n".join(lines + [f"  note: {note}" for note in self.notes])
+
+
+def first_line(error: BaseException) -> str:
+    """An exception as one line of a report."""
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__
+
+
+def number(value: Any, digits: int = 6) -> str:
+    """A real or complex number in few characters."""
+    value = complex(value)
+    return f"{value if value.imag else value.real:.{digits}g}"

@@ -1,0 +1,173 @@
+"""Running a traced function in double precision, whatever it casts to inside."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+
+from chainrax.check._problem import epsilon, widest
+
+DOUBLE = epsilon(np.float64)
+
+_CALLS = {
+    "jit": "jaxpr",
+    "closed_call": "call_jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+}
+_TYPED = ("callback", "ffi", "custom_call", "bitcast", "nextafter", "rng", "fft")
+
+
+@dataclasses.dataclass
+class Traits:
+    """What a function has inside.
+
+    Attributes:
+        eps: The spacing of the coarsest precision that could not be widened.
+        narrowest: The narrowest type to which it casts a value down, if any.
+        loops: Whether it has a while loop, and so may stop at a tolerance.
+        opaque: Whether it runs code that JAX cannot see.
+    """
+
+    eps: float = DOUBLE
+    narrowest: np.dtype | None = None
+    loops: bool = False
+    opaque: bool = False
+
+
+def _is_float(typed: Any) -> bool:
+    dtype = getattr(typed, "dtype", None)
+    return dtype is not None and bool(jax.dtypes.issubdtype(dtype, jnp.inexact))
+
+
+def _wide(value: Any, aval: Any) -> Any:
+    return jnp.asarray(value).astype(widest(aval.dtype)) if _is_float(aval) else value
+
+
+def run_wide(closed: Any, inputs: Sequence[Any], traits: Traits) -> list[Any]:
+    """Evaluate a jaxpr on double-precision inputs, and fill in its `traits`.
+
+    Hand-written rules are left out, so autodiff of this is a second opinion.
+    """
+    jaxpr = closed.jaxpr
+    known = {
+        var: _wide(value, var.aval)
+        for var, value in zip(jaxpr.constvars, closed.consts, strict=True)
+    }
+    known.update(zip(jaxpr.invars, inputs, strict=True))
+
+    def read(atoms: Sequence[Any]) -> list[Any]:
+        return [
+            _wide(atom.val, atom.aval)
+            if isinstance(atom, core.Literal)
+            else known[atom]
+            for atom in atoms
+        ]
+
+    for eqn in jaxpr.eqns:
+        results = _step(eqn, read(eqn.invars), traits)
+        known.update(zip(eqn.outvars, results, strict=True))
+    return read(jaxpr.outvars)
+
+
+def _step(eqn: Any, values: list[Any], traits: Traits) -> list[Any]:
+    name, params = eqn.primitive.name, dict(eqn.params)
+    if name in _CALLS:
+        return run_wide(params[_CALLS[name]], values, traits)
+    if name == "reduce_precision":
+        return values
+    _note_cast(eqn, traits)
+    if any(word in name for word in _TYPED) or list(core.jaxprs_in_params(params)):
+        _note_unwidened(eqn, traits)
+        values = [
+            value.astype(var.aval.dtype) if _is_float(var.aval) else value
+            for value, var in zip(values, eqn.invars, strict=True)
+        ]
+    else:
+        for key in ("new_dtype", "preferred_element_type", "dtype"):
+            if params.get(key) is not None and _is_float(eqn.outvars[0].aval):
+                params[key] = widest(params[key])
+    if name == "pure_callback":
+        results = _call_host(eqn, values)
+    else:
+        with eqn.ctx.manager:
+            out = eqn.primitive.bind(*values, **eqn.primitive.get_bind_params(params))
+        results = out if eqn.primitive.multiple_results else [out]
+    return [_wide(x, var.aval) for x, var in zip(results, eqn.outvars, strict=True)]
+
+
+def _note_cast(eqn: Any, traits: Traits) -> None:
+    if eqn.primitive.name != "convert_element_type":
+        return
+    before, after = eqn.invars[0].aval, eqn.outvars[0].aval
+    if _is_float(before) and _is_float(after) and not before.weak_type:
+        known = epsilon(traits.narrowest or before.dtype)
+        if epsilon(after.dtype) > max(epsilon(before.dtype), known):
+            traits.narrowest = after.dtype
+
+
+def _note_unwidened(eqn: Any, traits: Traits) -> None:
+    name = eqn.primitive.name
+    traits.loops |= name == "while"
+    traits.opaque |= "callback" in name or "ffi" in name
+    # Floats made from integers alone, such as random draws, do not move with the point.
+    if any(
+        _is_float(var.aval) and not isinstance(var, core.Literal) for var in eqn.invars
+    ):
+        spacings = [epsilon(v.aval.dtype) for v in eqn.outvars if _is_float(v.aval)]
+        traits.eps = max([traits.eps, *spacings])
+    for jaxpr in core.jaxprs_in_params(eqn.params):
+        for inner in jaxpr.eqns:
+            _note_unwidened(inner, traits)
+
+
+def _call_host(eqn: Any, values: list[Any]) -> list[Any]:
+    """Run a callback with 64-bit types on, as they are not on the thread it gets.
+
+    Arrays cross as bytes, which JAX does not narrow.
+    """
+    ins, outs = ([var.aval for var in side] for side in (eqn.invars, eqn.outvars))
+
+    def call(*buffers: Any) -> list[np.ndarray]:
+        arrays = [
+            np.array(buffer).reshape(-1).view(aval.dtype).reshape(aval.shape)
+            for buffer, aval in zip(buffers, ins, strict=True)
+        ]
+        with jax.enable_x64(True), np.errstate(all="ignore"):
+            try:
+                results = eqn.params["callback"](*map(jnp.asarray, arrays))
+            except Exception:
+                # Host code often raises for a step outside its domain.
+                results = [
+                    np.full(a.shape, np.nan if _is_float(a) else 0) for a in outs
+                ]
+        return [
+            np.array(result, aval.dtype).reshape(-1).view(np.uint8)
+            for result, aval in zip(results, outs, strict=True)
+        ]
+
+    shapes = [
+        jax.ShapeDtypeStruct((a.size * a.dtype.itemsize,), np.uint8) for a in outs
+    ]
+    buffers = [jnp.ravel(jnp.asarray(value)).view(np.uint8) for value in values]
+    # Without this guard, autodiff would see the bytes as constants and give zeros.
+    buffers = _refuse_derivative(buffers, [x for x in values if _is_float(x)])
+    results = jax.pure_callback(call, shapes, *buffers)
+    return [
+        result.view(aval.dtype).reshape(aval.shape)
+        for result, aval in zip(results, outs, strict=True)
+    ]
+
+
+@jax.custom_jvp
+def _refuse_derivative(buffers: list[Any], floats: list[Any]) -> list[Any]:
+    return buffers
+
+
+@_refuse_derivative.defjvp
+def _no_derivative(primals: Any, tangents: Any) -> Any:
+    raise NotImplementedError("a callback has no derivative")

@@ -1,0 +1,106 @@
+import jax
+import jax.numpy as jnp
+import pytest
+
+import chainrax as cr
+
+
+@cr.custom_rule
+def double(x):
+    return 2 * x
+
+
+double.def_rrule(lambda x: (double(x), lambda dy: 2 * dy.astype(jnp.float32)))
+
+
+@cr.scalar_rule(lambda y, x: 0.5 / y)
+def root(x):
+    return jnp.sqrt(x)
+
+
+def kinds(report):
+    return [finding.kind for finding in report.findings]
+
+
+def test_a_hook_works_under_jit_and_vmap():
+    def f(x):
+        return 5 * x * cr.hook(lambda dx: jnp.clip(dx, -1, 1), x)
+
+    assert jax.jit(jax.vmap(jax.grad(f)))(jnp.array([0.125, 2])).tolist() == [1.25, 11]
+    assert jax.jacfwd(f)(2.0) == 20
+    with pytest.raises(TypeError, match=r"hook\(fn, x\)"):
+        cr.hook(1.0, abs)
+
+
+def test_show_gradient_prints_each_cotangent(capsys):
+    def f(x):
+        return cr.show_gradient({"x": x, "n": 1}, "in {braces}")["x"] ** 2
+
+    jax.jit(jax.vmap(jax.grad(f)))(jnp.array([1.0, 2.0])).block_until_ready()
+    jax.effects_barrier()
+    assert sorted(capsys.readouterr().out.splitlines()) == [
+        "in {braces}['x']: float32[], norm 2: 2.",
+        "in {braces}['x']: float32[], norm 4: 4.",
+    ]
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, jax.checkpoint, jax.vmap])
+def test_rules_are_listed_in_the_order_of_the_backward_pass(wrap):
+    inner = wrap(lambda x: root(double(x)))
+    x = jnp.array([2.0])
+    jax.grad(lambda x: inner(x).sum())(x)
+    report = cr.explain(lambda p: inner(p["x"]).sum(), {"x": x})
+    assert [step.rule for step in report.steps] == ["root", "double"]
+    assert [step.returned[0].norm for step in report.steps] == [0.25, 0.5]
+    assert "args[0]['x']: float32[1], norm 0.5" in str(report)
+    assert not report.findings
+
+
+def test_rules_in_a_scan_and_stock_rules_are_listed():
+    @jax.custom_vjp
+    def stock(x):
+        return x
+
+    stock.defvjp(lambda x: (x, None), lambda _, dy: (dy,))
+
+    def f(x):
+        return stock(jax.lax.scan(lambda c, _: (double(c), None), x, length=2)[0])
+
+    steps = cr.explain(f, 1.0).steps
+    assert [step.rule for step in steps] == ["stock", "double", "double"]
+
+
+def test_a_function_that_branches_on_values_is_explained_too():
+    report = cr.explain(lambda x: root(x) if x >= 0 else x, 0.0)
+    assert [step.rule for step in report.steps] == ["root"]
+    assert kinds(report) == ["nonfinite"]
+
+
+@pytest.mark.parametrize(
+    ("f", "text"),
+    [
+        (
+            lambda x: root(x - 1).sum(),
+            "first infinity of the backward pass comes from root",
+        ),
+        (lambda x: (x / jnp.std(x)).sum(), "forward pass gets its first infinity"),
+        (lambda x: jax.nn.relu(-double(x)).sum(), "all zeros at relu"),
+        (lambda x: x.astype(jnp.float16).sum(), "from float32 to float16"),
+        (lambda x: double(x.astype(jnp.float16)).sum(), "in the rule of double"),
+    ],
+)
+def test_faults_are_blamed(f, text):
+    assert text in str(cr.explain(f, jnp.ones(2)))
+
+
+def test_promotion_inside_the_loss_is_found(x64, standard_promotion):
+    targets = jnp.zeros(2, jnp.float64)
+    report = cr.explain(lambda y: ((y - targets) ** 2).mean(), jnp.ones(2, jnp.float32))
+    assert kinds(report) == ["precision"]
+    assert "test_explain.py" in report.findings[0].message
+
+
+def test_rules_show_by_name_in_jaxprs():
+    assert "double" in str(jax.make_jaxpr(double)(1.0))
+    program = jax.jit(jax.grad(double)).lower(1.0).as_text(debug_info=True)
+    assert "double_pullback" in program
