@@ -109,7 +109,7 @@ class Diagnosis:
             digits = 4 if abs(factor - 1) > 0.01 else 10
             return (
                 f"The rule is off by a constant factor: it is {number(factor, digits)} "
-                f"times the truth, so a factor of {number(1 / factor, digits)} is missing."
+                f"times the truth, and lacks a factor of {number(1 / factor, digits)}."
             )
         return f"Of {len(elements)} elements tried, {np.sum(~fits(actual))} differ."
 
@@ -144,7 +144,7 @@ class Diagnosis:
         u, v = judge.weights[row], judge.weights[min(1, len(judge.weights) - 1)]
         if u.shape != leaf.values.shape or np.iscomplexobj(u) or u is v or row == 1:
             return False
-        ladder = judge.ladder(float(np.abs(leaf.values).mean()), 1.0)
+        ladder = judge.ladder(self._survey.typical, 1.0)
         estimate = judge.trial(Direction(leaf, slice(0, u.size), u), ladder).estimate
         claimed = v @ claims.gradients[leaf.number][row]
         return len(judge.weights) > 1 and bool(

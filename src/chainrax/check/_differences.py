@@ -123,9 +123,12 @@ class Differences:
                 trouble[k] = "jump"
             elif _is_kink(gaps[:, k], clear, floors[:, k] / finest[:, 0], flat[:, k]):
                 trouble[k], best[k] = "kink", np.flatnonzero(clear)[-1]
-            elif reach < len(flat) and (steps[reach] > 1e-3 * unit or not is_resolved):
-                trouble[k], best[k] = "flat", reach
-                errors[reach, k] = floors[reach, k] / steps[reach]
+            elif reach < len(flat):
+                # A wide plateau counts, unless rounding alone would hide the slope.
+                hidden = floors[reach, k] / steps[reach]
+                is_plateau = 50 * hidden < abs(values[best[k], k])
+                if not is_resolved or (is_plateau and steps[reach] > 1e-3 * unit):
+                    trouble[k], best[k], errors[reach, k] = "flat", reach, hidden
         chosen = best, np.arange(len(level))
         wide = np.argmin(np.abs(np.log(steps / (0.1 * unit))))
         swing = np.nan_to_num(

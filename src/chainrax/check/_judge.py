@@ -85,6 +85,9 @@ class Judge:
         """Steps from half of `reach` down to where rounding takes over."""
         eps = self.function.traits.eps
         finest = 1e-12 if eps == DOUBLE else min(8 * eps, 0.02)
+        if self.loops and unit > 0 and eps < 1e-4:
+            # Far from the point, a solver may never stop.
+            return Ladder(unit, max(unit, reach / 100) / 8, unit * finest)
         if unit == 0:
             return Ladder(reach, reach / 2, reach * finest * 1e-6)
         return Ladder(unit, max(unit, reach) / 2, max(unit * finest, 1e-300))
@@ -136,6 +139,7 @@ class Judge:
         vouches = (allowed <= tight) & (
             np.abs(claim - estimate.values) <= allowed + rtol * np.abs(finite)
         )
+        vouches &= np.abs(estimate.values - estimate.value) > allowed + slack
         for k in np.flatnonzero(vouches.any(axis=0) & (tight > 0)):
             if estimate.trouble[k] not in ("kink", "jump"):
                 agrees[k], estimate.trouble[k] = True, ""

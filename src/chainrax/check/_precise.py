@@ -44,9 +44,10 @@ class Precise:
                 if (traced, doubles) == ways[-1]:
                     raise
             else:
-                # A callback that refuses doubles has given NaN.
+                # A callback that refuses doubles, or a very long loop, gives NaN.
                 is_spoilt = any(np.isnan(array).any() for array in self.at_point)
-                if not (traced and self.traits.opaque and is_spoilt):
+                is_risky = self.traits.opaque or self.traits.loops
+                if not (traced and is_risky and is_spoilt):
                     return
 
     def _adopt(

@@ -147,7 +147,7 @@ class Problem:
 
 
 def dense_parts(primal: Any, tangent: Any) -> list[Any]:
-    """A tangent as a flat array for each float leaf of `primal`, and None for others."""
+    """A tangent as a flat array for each float leaf of `primal`, else None."""
     leaves, treedef = jax.tree.flatten(primal)
     structure: Any = treedef
     parts = structure.flatten_up_to(canonicalize(primal, tangent))

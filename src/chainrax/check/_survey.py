@@ -36,12 +36,12 @@ class Survey:
         self._movable = np.isfinite(leaf.values)
         self._sizes = np.where(self._movable, np.abs(leaf.values), 0)
         nonzero = self._sizes[self._sizes > 0]
-        self._typical = float(np.median(nonzero)) if nonzero.size else 1.0
+        self.typical = float(np.median(nonzero)) if nonzero.size else 1.0
         self._phases = [1, 1j] if leaf.dtype.kind == "c" else [1]
 
     def along(self, element: int) -> Iterator[tuple[Direction, Ladder]]:
         """The one or two real directions of an element."""
-        ladder = self.judge.ladder(self._sizes[element], max(self._typical, 1.0))
+        ladder = self.judge.ladder(self._sizes[element], max(self.typical, 1.0))
         for phase in self._phases:
             part = slice(element, element + 1)
             yield Direction(self.leaf, part, np.array([phase])), ladder
@@ -63,7 +63,7 @@ class Survey:
 
     def random_directions(self, rng: np.random.Generator) -> list[np.ndarray]:
         """Sign vectors: one scaled to each element, and one that is alike for all."""
-        scales = [np.where(self._sizes > 0, self._sizes, self._typical), self._typical]
+        scales = [np.where(self._sizes > 0, self._sizes, self.typical), self.typical]
         return [
             scale
             * self._movable
@@ -77,7 +77,7 @@ class Survey:
         for vector in vectors:
             direction = Direction(self.leaf, slice(0, vector.size), vector)
             length = np.abs(vector).max()
-            unit = max(self._typical / np.median(np.abs(vector[vector != 0])), 1e-300)
+            unit = max(self.typical / np.median(np.abs(vector[vector != 0])), 1e-300)
             ladder = self.judge.ladder(unit, min(1 / length, 1e12 * unit))
             trial = self.judge.glance(direction, ladder)
             if not (

@@ -20,7 +20,7 @@ from chainrax.rules import (
 
 
 def draw(rng: np.random.Generator, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    """Random numbers of both signs, none so small or so near 1 that it hides a fault."""
+    """Random numbers of both signs, none so near 0 or 1 that it hides a fault."""
 
     def part() -> np.ndarray:
         sizes = rng.uniform(0.4, 1.4, shape)

@@ -13,6 +13,8 @@ from chainrax.check._problem import epsilon, widest
 
 DOUBLE = epsilon(np.float64)
 
+_MAX_TURNS = 100_000
+
 _CALLS = {
     "jit": "jaxpr",
     "closed_call": "call_jaxpr",
@@ -78,6 +80,8 @@ def _step(eqn: Any, values: list[Any], traits: Traits) -> list[Any]:
     name, params = eqn.primitive.name, dict(eqn.params)
     if name in _CALLS:
         return run_wide(params[_CALLS[name]], values, traits)
+    if name == "while":
+        return _bounded_loop(params, values, traits)
     if name == "reduce_precision":
         return values
     _note_cast(eqn, traits)
@@ -98,6 +102,31 @@ def _step(eqn: Any, values: list[Any], traits: Traits) -> list[Any]:
             out = eqn.primitive.bind(*values, **eqn.primitive.get_bind_params(params))
         results = out if eqn.primitive.multiple_results else [out]
     return [_wide(x, var.aval) for x, var in zip(results, eqn.outvars, strict=True)]
+
+
+def _bounded_loop(params: Any, values: list[Any], traits: Traits) -> list[Any]:
+    """A while loop that gives NaN where a step has kept it from converging."""
+    traits.loops = True
+    first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+
+    def goes_on(state: Any) -> Any:
+        (flag,) = run_wide(params["cond_jaxpr"], [*values[:first], *state[1]], traits)
+        return jnp.any(flag) & (state[0] < _MAX_TURNS)
+
+    def turn(state: Any) -> Any:
+        new = run_wide(params["body_jaxpr"], [*values[first:second], *state[1]], traits)
+        (flag,) = run_wide(params["cond_jaxpr"], [*values[:first], *state[1]], traits)
+        if jnp.ndim(flag):  # Under vmap, members that have finished stand still.
+            new = [
+                jnp.where(jnp.expand_dims(flag, range(flag.ndim, a.ndim)), a, b)
+                for a, b in zip(new, state[1], strict=True)
+            ]
+        return state[0] + 1, new
+
+    turns, results = jax.lax.while_loop(goes_on, turn, (0, values[second:]))
+    return [
+        jnp.where(turns < _MAX_TURNS, x, jnp.nan) if _is_float(x) else x for x in results
+    ]
 
 
 def _note_cast(eqn: Any, traits: Traits) -> None:
