@@ -1,0 +1,68 @@
+# Builds the sampler's kernel if it can. If not, chainrax installs without it and runs
+# on XLA operations alone.
+cmake_minimum_required(VERSION 3.18...3.31)
+project(chainrax LANGUAGES NONE)
+
+option(CHAINRAX_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
+set(kernel ${PROJECT_SOURCE_DIR}/src/chainrax/interp/kernel)
+
+include(CheckLanguage)
+check_language(CXX)
+if(NOT CMAKE_CXX_COMPILER)
+  message(WARNING "No C++ compiler works, so the native sampler is left out.")
+  return()
+endif()
+enable_language(CXX)
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+find_package(Python COMPONENTS Interpreter REQUIRED)
+execute_process(
+  COMMAND ${Python_EXECUTABLE} -c "import jaxlib; print(jaxlib.__path__[0])"
+  OUTPUT_VARIABLE jaxlib OUTPUT_STRIP_TRAILING_WHITESPACE)
+
+include(CheckCXXSourceCompiles)
+set(CMAKE_REQUIRED_INCLUDES ${jaxlib}/include ${kernel})
+check_cxx_source_compiles("
+  #include \"xla/ffi/api/ffi.h\"
+  #include \"windows.h\"
+  int main() { return FewChannels<float, 2, 2, 3>::Scatter == nullptr; }"
+  CHAINRAX_COMPILES)
+if(NOT CHAINRAX_COMPILES)
+  message(WARNING "The native sampler needs GCC or Clang with C++17, and is left out.")
+  return()
+endif()
+
+add_compile_options(-fno-math-errno -fno-trapping-math -ffp-contract=fast)
+if(CHAINRAX_SANITIZE)
+  set(sanitizers -fsanitize=address,undefined,float-cast-overflow)
+  add_compile_options(${sanitizers} -fno-sanitize-recover=all -O1)
+  add_link_options(${sanitizers})
+endif()
+
+find_package(Threads REQUIRED)
+add_library(kernel MODULE ${kernel}/handlers.cc)
+set_target_properties(kernel PROPERTIES OUTPUT_NAME chainrax PREFIX lib SUFFIX .so)
+target_include_directories(kernel SYSTEM PRIVATE ${jaxlib}/include)
+target_link_libraries(kernel PRIVATE Threads::Threads)
+
+function(add_instruction_set name)
+  add_library(${name} OBJECT ${kernel}/sample.cc ${kernel}/prefilter.cc)
+  target_compile_definitions(${name} PRIVATE CHAINRAX_ISA=${name})
+  target_compile_options(${name} PRIVATE ${ARGN})
+  target_link_libraries(kernel PRIVATE ${name})
+endfunction()
+
+add_instruction_set(baseline)
+check_cxx_source_compiles("
+  #ifndef __x86_64__
+  #error
+  #endif
+  int main() { return __builtin_cpu_supports(\"avx2\"); }" CHAINRAX_X86)
+if(CHAINRAX_X86)
+  add_instruction_set(avx2 -mavx2 -mfma)
+  target_compile_definitions(kernel PRIVATE CHAINRAX_HAS_AVX2)
+endif()
+
+install(TARGETS kernel LIBRARY DESTINATION chainrax/interp/kernel)
