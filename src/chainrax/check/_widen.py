@@ -107,7 +107,10 @@ def _step(eqn: Any, values: list[Any], traits: Traits) -> list[Any]:
 def _bounded_loop(params: Any, values: list[Any], traits: Traits) -> list[Any]:
     """A while loop that gives NaN where a step has kept it from converging."""
     traits.loops = True
-    first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+    first, second = (
+        params["cond_nconsts"],
+        params["cond_nconsts"] + params["body_nconsts"],
+    )
 
     def goes_on(state: Any) -> Any:
         (flag,) = run_wide(params["cond_jaxpr"], [*values[:first], *state[1]], traits)
@@ -125,7 +128,8 @@ def _bounded_loop(params: Any, values: list[Any], traits: Traits) -> list[Any]:
 
     turns, results = jax.lax.while_loop(goes_on, turn, (0, values[second:]))
     return [
-        jnp.where(turns < _MAX_TURNS, x, jnp.nan) if _is_float(x) else x for x in results
+        jnp.where(turns < _MAX_TURNS, x, jnp.nan) if _is_float(x) else x
+        for x in results
     ]
 
 

@@ -1,9 +1,8 @@
-"""One axis of a spline, reduced to tables that both back ends evaluate.
+"""One axis of a spline, reduced to numbers that both back ends evaluate.
 
-A boundary condition says how the coefficients continue past the ends. Rather than
-pad the data, we fold that continuation into the weights of the few pieces near an
-end. Every point then reads one window of the unpadded data, and neither back end
-knows about degrees or boundaries: they only evaluate polynomials.
+A boundary condition says how the coefficients continue past the ends. The XLA back end
+appends those coefficients to the data. The kernel folds them into the weights of the
+few pieces near an end, so that it needs no copy.
 """
 
 import dataclasses
@@ -34,12 +33,9 @@ class Axis:
         domain: Where the extrapolation takes over, in indices.
         anchors: The anchors of the first and the last piece.
         extrapolate: What happens outside `domain`.
-        width: The taps in a window. The kernel needs one width on all axes, so this
-            may exceed what `basis` needs.
         affine: (a, b, c) such that the index is (coordinate + a) * b + c.
-        tie: The convention where pieces meet. "right" takes the right-hand piece,
-            and "inward" too, except on the last sample. "even" rounds halves to even
-            and "still" has no slope on the first and last sample, as in PyTorch.
+        tie: PyTorch's conventions, if any. "even" rounds halves to even, and "still"
+            has no slope on the first and the last sample.
     """
 
     size: int
@@ -48,9 +44,18 @@ class Axis:
     domain: tuple[float, float]
     anchors: tuple[int, int]
     extrapolate: str
-    width: int
     affine: tuple[float, float, float] = (0.0, 1.0, 0.0)
-    tie: Literal["right", "inward", "even", "still"] = "right"
+    tie: Literal["right", "even", "still"] = "right"
+
+    def __post_init__(self) -> None:
+        is_point = self.domain[0] == self.domain[1]
+        if is_point and self.extrapolate in ("periodic", "reflect", "wrap"):
+            object.__setattr__(self, "extrapolate", "flat")
+
+    @property
+    def width(self) -> int:
+        """The number of coefficients that one point reads."""
+        return taps(self.basis)
 
     @property
     def rounds(self) -> bool:
@@ -62,27 +67,40 @@ class Axis:
         """The taps before the anchor."""
         return (taps(self.basis) - 1) // 2
 
-    @property
-    def wraps(self) -> bool:
-        """Whether a window may run off the end and go on at index 0."""
-        return self.ends == "periodic" and self.size >= self.width > 1
 
-    @property
-    def stored(self) -> int:
-        """The array's length: an axis shorter than a window is padded with zeros."""
-        return max(self.size, self.width)
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """All that is static about a sampling.
+
+    Attributes:
+        axes: The interpolated axes.
+        backend: "auto", "native" or "xla".
+        slabs: If not 0, the data has one more leading axis of this length, which one
+            more leading coordinate indexes. That stands for all `NoInterp` axes.
+        reverse: Whether the coordinates come in the opposite order to the axes.
+    """
+
+    axes: tuple[Axis, ...]
+    backend: str
+    slabs: int = 0
+    reverse: bool = False
+
+    def __repr__(self) -> str:
+        return f"{self.backend}:{'x'.join(str(axis.basis) for axis in self.axes)}"
 
 
 class Pieces(NamedTuple):
     """The polynomial weights of an axis.
 
     Attributes:
+        wraps: Whether a window may run off the end and go on at index 0.
         first_inner: The first anchor whose window needs no folding.
         last_inner: The last such anchor.
         table: `table[piece, tap, power]`. Piece 0 serves all inner anchors; the
             other anchors follow in ascending order.
     """
 
+    wraps: bool
     first_inner: int
     last_inner: int
     table: np.ndarray
@@ -145,23 +163,27 @@ def _solve_end(equation: tuple[float, ...], size: int) -> np.ndarray:
 
 
 @functools.lru_cache(maxsize=1024)
-def pieces(axis: Axis) -> Pieces:
-    """Fold the ends of `axis` into the weights of the pieces that reach past them."""
+def pieces(axis: Axis, width: int) -> Pieces:
+    """Fold the ends of `axis` into the weights of the pieces that reach past them.
+
+    The kernel has one `width` for all axes, and gets a shorter axis padded with zeros.
+    """
+    wraps = axis.ends == "periodic" and axis.size >= width
     low, high = axis.anchors
-    first, last = axis.lead, axis.size - axis.width + axis.lead
-    if axis.wraps:
+    first, last = axis.lead, axis.size - width + axis.lead
+    if wraps:
         first, last = low, high
-    elif last < first:
+    elif last < first or last < low:
         first, last = high + 1, high
     first, last = max(first, low), min(last, high)
 
     basis = polynomials(axis.basis)
     outer = [*range(low, first), *range(last + 1, high + 1)]
-    table = np.zeros((1 + len(outer), axis.width, axis.width))
+    table = np.zeros((1 + len(outer), width, width))
     table[0, : len(basis), : len(basis)] = basis
     for piece, anchor in enumerate(outer, start=1):
-        start = min(max(anchor - axis.lead, 0), axis.stored - axis.width)
+        start = min(max(anchor - axis.lead, 0), max(axis.size - width, 0))
         for index, weight in enumerate(basis, start=anchor - axis.lead):
             for source, factor in coefficient(axis.ends, axis.size, index).items():
                 table[piece, source - start, : len(basis)] += factor * weight
-    return Pieces(first, last, table)
+    return Pieces(wraps, first, last, table)

@@ -132,11 +132,9 @@ def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
             closed = jax.make_jaxpr(flat)(*floats)
         except NEEDS_VALUES:
             outputs, pull = jax.vjp(flat, *floats)
-            closed = None
-    if closed is None:
-        gradients = pull(list(map(jnp.ones_like, outputs)))
-    else:
-        gradients = _sweep_back(closed, floats, recorder)
+            gradients = pull(list(map(jnp.ones_like, outputs)))
+        else:
+            gradients = _sweep_back(closed, floats, recorder)
     jax.effects_barrier()
     leaves = list(map(Cotangent.of, paths, gradients))
     findings = _conclude(recorder, leaves, dict(zip(paths, floats, strict=True)))

@@ -69,7 +69,7 @@ Plan<T> Decode(Numbers numbers, ffi::AnyBuffer data) {
   const double* next = numbers.begin();
   Plan<T> plan;
   plan.channels = data.dimensions().back();
-  for (int* field : {&plan.rank, &plan.width, &plan.slabs}) *field = *next++;
+  for (int* field : {&plan.rank, &plan.width, &plan.slabs, &plan.reverse}) *field = *next++;
   for (int k = 0; k < plan.rank; ++k) {
     Axis<T>& a = plan.axes[k];
     for (int* field : {&a.size, &a.lead, &a.low, &a.high, &a.first_inner, &a.last_inner,

@@ -29,6 +29,7 @@ template <class T>
 struct Plan {
   int rank, width, channels;
   int slabs;  // If not 0, a leading coordinate picks one of this many arrays.
+  int reverse;  // Whether the coordinates come in the opposite order to the axes.
   Axis<T> axes[kMaxAxes];
 };
 

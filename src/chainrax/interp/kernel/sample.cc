@@ -66,7 +66,8 @@ bool LocateBlock(const Plan<T>& plan, const Job<T>& job, const T* coords,
   const int count = block.count, skip = plan.slabs ? 1 : 0;
   for (int p = 0; p < count; ++p) block.state[p] = block.base[p] = 0;
   for (int k = 0; k < D; ++k) {
-    Locate(plan.axes[k], coords + skip + k, D + skip, count, job.d_coords != nullptr,
+    const int column = skip + (plan.reverse ? D - 1 - k : k);
+    Locate(plan.axes[k], coords + column, D + skip, count, job.d_coords != nullptr,
            block.axes[k], block.state);
     if (k == 0 && job.end_row - job.first_row < plan.axes[0].size) {
       int reaches = 0;
@@ -117,13 +118,15 @@ void ListVisits(const Block<T, D, W>& block, int stride, Visits& visits) {
 
 template <int Skip, class T, int D, int W>
 void WriteSlopes(const Block<T, D, W>& __restrict block, T (*__restrict slopes)[kBlock],
-                 T* __restrict out) {
+                 bool reverse, T* __restrict out) {
+  const T* columns[D];
+  for (int k = 0; k < D; ++k) columns[k] = slopes[reverse ? D - 1 - k : k];
   const int count = block.count;
   for (int p = 0; p < count; ++p) {
     if (Skip) out[p * (D + Skip)] = 0;
     CHAINRAX_UNROLL
     for (int k = 0; k < D; ++k) {
-      const T slope = slopes[k][p];
+      const T slope = columns[k][p];
       out[p * (D + Skip) + Skip + k] = block.state[p] & kLost ? 0 : slope;
     }
   }
@@ -190,7 +193,8 @@ void RunJob(const Plan<T>& plan, const Job<T>& job) {
     });
     if (job.d_coords) {
       T* out = job.d_coords + first * columns;
-      plan.slabs ? WriteSlopes<1>(block, slopes, out) : WriteSlopes<0>(block, slopes, out);
+      if (plan.slabs) WriteSlopes<1>(block, slopes, plan.reverse, out);
+      if (!plan.slabs) WriteSlopes<0>(block, slopes, plan.reverse, out);
     }
   }
 }

@@ -1,0 +1,20 @@
+"""Differentiable B-spline interpolation, with a native kernel for CPUs."""
+
+from chainrax.interp._interpolate import Interpolant, interpolate
+from chainrax.interp._library import backend_info
+from chainrax.interp._sample import sample
+from chainrax.interp._scipy import map_coordinates
+from chainrax.interp._spec import BSpline, NoInterp
+from chainrax.interp._torch import affine_grid, grid_sample
+
+__all__ = [
+    "BSpline",
+    "Interpolant",
+    "NoInterp",
+    "affine_grid",
+    "backend_info",
+    "grid_sample",
+    "interpolate",
+    "map_coordinates",
+    "sample",
+]

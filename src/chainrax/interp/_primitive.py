@@ -1,0 +1,107 @@
+"""Primitives that lower to the kernel on a CPU, and to XLA operations elsewhere."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.extend import core
+from jax.interpreters import ad, mlir
+
+from chainrax.interp import _native
+
+Implementation = Callable[..., list[jax.Array]]
+
+
+def define(
+    name: str, xla: Implementation, native: Implementation, types: Callable[..., Any]
+) -> core.Primitive:
+    """A primitive with several results. Its parameter `plan` picks the back end."""
+    primitive = core.Primitive(name)
+    primitive.multiple_results = True
+    primitive.def_abstract_eval(types)
+
+    @functools.lru_cache(maxsize=256)
+    def compiled(**params: Any) -> Callable[..., Any]:
+        return jax.jit(functools.partial(primitive.bind, **params))
+
+    def evaluate(*operands: Any, **params: Any) -> Any:
+        with jax.disable_jit(False):
+            return compiled(**params)(*operands)
+
+    def lower(ctx: Any, *operands: Any, on_cpu: bool, **params: Any) -> Any:
+        plan = params["plan"]
+        if plan.backend == "native" and not on_cpu:
+            raise ValueError(
+                'backend="native" runs only on a CPU, but this program is for another '
+                'device. Use backend="auto".'
+            )
+        is_native = on_cpu and plan.backend != "xla" and not _native.obstacle(plan)
+        is_native &= all(aval.size != 0 for aval in ctx.avals_in)
+        function = automatic(native if is_native else xla, ctx.avals_out, params)
+        return mlir.lower_fun(function, multiple_results=True)(ctx, *operands)
+
+    primitive.def_impl(evaluate)
+    mlir.register_lowering(primitive, functools.partial(lower, on_cpu=False))
+    mlir.register_lowering(
+        primitive, functools.partial(lower, on_cpu=True), platform="cpu"
+    )
+    return primitive
+
+
+def automatic(
+    function: Implementation, avals: Sequence[Any], params: dict[str, Any]
+) -> Implementation:
+    """On an explicit mesh, leave the sharding inside `function` to the compiler."""
+    function = functools.partial(function, **params)
+    mesh = avals[0].sharding.mesh
+    if not mesh.explicit_axes:
+        return function
+
+    def wrapped(*operands: Any) -> list[jax.Array]:
+        shardings = [aval.sharding for aval in avals]
+        with jax.sharding.use_abstract_mesh(mesh):
+            return jax.sharding.auto_axes(
+                function, axes=mesh.explicit_axes, out_sharding=shardings
+            )(*operands)
+
+    return wrapped
+
+
+def jvp_of(
+    function: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]
+) -> Any:
+    """`jax.jvp` with respect to the operands whose tangent is an array."""
+    moving = [i for i, t in enumerate(tangents) if isinstance(t, jax.Array)]
+
+    def of_moving(*values: Any) -> Any:
+        at = dict(zip(moving, values, strict=True))
+        return function(*(at.get(i, primal) for i, primal in enumerate(primals)))
+
+    return jax.jvp(
+        of_moving, [primals[i] for i in moving], [tangents[i] for i in moving]
+    )
+
+
+def as_arrays(tangents: Sequence[Any]) -> list[Any]:
+    """A primitive's tangents, with None for the symbolic zeros."""
+    return [None if isinstance(t, ad.Zero) else jax.numpy.asarray(t) for t in tangents]
+
+
+def alike(arrays: Sequence[jax.Array], batch: int) -> list[jax.Array]:
+    """Shard the first `batch` axes of all arrays alike, and no other axis."""
+    avals = list(map(jax.typeof, arrays))
+    varying = frozenset().union(*(aval.mat.varying for aval in avals))
+    arrays = [
+        jax.lax.pcast(array, tuple(missing), to="varying")
+        if (missing := varying - aval.mat.varying)
+        else array
+        for array, aval in zip(arrays, avals, strict=True)
+    ]
+    shardings = [aval.sharding for aval in avals if aval.sharding.mesh.explicit_axes]
+    if not shardings:
+        return list(arrays)
+    specs = [tuple(sharding.spec)[:batch] for sharding in shardings]
+    spec = next((spec for spec in specs if any(spec)), ())
+    sharding = shardings[0].update(spec=jax.P(*spec))
+    return [jax.sharding.reshard(array, sharding) for array in arrays]

@@ -1,0 +1,125 @@
+"""The choices that a user makes for each axis, and their checking."""
+
+import dataclasses
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from chainrax.interp._axis import Axis, Ends
+
+BACKENDS = ("auto", "native", "xla")
+EXTRAPOLATIONS = ("fill", "blend", "flat", "line", "periodic", "reflect")
+_BOUNDARIES = ("flat", "line", "free", "periodic", "reflect")
+
+# The factors of c[-1], c[0], ... in the equation at an end.
+_EQUATIONS: dict[tuple[int, str, str], tuple[float, ...]] = {
+    (2, "line", "on_grid"): (1, -2, 1),
+    (2, "line", "on_cell"): (1, -2, 1),
+    (2, "free", "on_grid"): (1, -3, 3, -1),
+    (2, "free", "on_cell"): (1, -3, 3, -1),
+    (3, "flat", "on_cell"): (9, -11, 3, -1),
+    (3, "line", "on_grid"): (1, -2, 1),
+    (3, "line", "on_cell"): (3, -7, 5, -1),
+    (3, "free", "on_grid"): (1, -4, 6, -4, 1),
+    (3, "free", "on_cell"): (1, -4, 6, -4, 1),
+}
+
+
+def choice(where: str, name: str, value: Any, options: Sequence[Any]) -> Any:
+    """Check an option that has a few allowed values."""
+    is_plain = isinstance(value, str) or (
+        hasattr(value, "__index__") and not isinstance(value, bool)
+    )
+    if not is_plain or value not in options:
+        raise ValueError(
+            f"{where}: {name} must be one of {', '.join(map(repr, options))}, but is "
+            f"{value!r}."
+        )
+    return value if isinstance(value, str) else operator.index(value)
+
+
+def per_axis(where: str, name: str, value: Any, count: int) -> tuple[Any, ...]:
+    """One value for each axis, from one for all or from a sequence."""
+    if not isinstance(value, tuple | list):
+        return (value,) * count
+    if len(value) != count:
+        raise ValueError(
+            f"{where}: {name} must be one value, or one for each of the {count} axes, "
+            f"but has {len(value)} entries."
+        )
+    return tuple(value)
+
+
+@dataclasses.dataclass(frozen=True)
+class NoInterp:
+    """An axis that is indexed by an integer, such as a batch or channel axis."""
+
+
+@dataclasses.dataclass(frozen=True)
+class BSpline:
+    """How to interpolate along an axis.
+
+    Attributes:
+        degree: From 0 (nearest) to 5.
+        boundary: What fixes the spline at the ends: "flat" (no slope), "line" (no
+            curvature), "free" (the last two pieces are one), "periodic" or "reflect".
+            None means "line" up to degree 3 and "reflect" above, where only
+            "reflect" and "periodic" exist.
+        grid: Where the domain ends: "on_grid" at the outer samples, or "on_cell" half
+            a step beyond them.
+
+    Example:
+        >>> from chainrax.interp import BSpline
+        >>> BSpline(3, grid="on_grid")
+        BSpline(degree=3, boundary='line', grid='on_grid')
+    """
+
+    degree: int = 2
+    _: dataclasses.KW_ONLY
+    boundary: str | None = None
+    grid: str = "on_cell"
+
+    def __post_init__(self) -> None:
+        degree = choice("BSpline", "degree", self.degree, range(6))
+        choice("BSpline", "grid", self.grid, ("on_cell", "on_grid"))
+        boundary = self.boundary
+        if boundary is None:
+            boundary = "line" if degree <= 3 else "reflect"
+        allowed = _BOUNDARIES if degree <= 3 else ("reflect", "periodic")
+        choice("BSpline", f"at degree {degree}, boundary", boundary, allowed)
+        object.__setattr__(self, "degree", degree)
+        object.__setattr__(self, "boundary", boundary)
+
+
+def make_spline(where: str, degree: Any, boundary: Any, grid: Any) -> BSpline:
+    """A `BSpline` whose errors name the function that the user called."""
+    try:
+        return BSpline(degree, boundary=boundary, grid=grid)
+    except ValueError as error:
+        raise ValueError(str(error).replace("BSpline", where, 1)) from None
+
+
+def make_axis(where: str, spline: BSpline, size: int, extrapolate: str) -> Axis:
+    """The numbers for one axis of a spline."""
+    degree, boundary, on_cell = spline.degree, spline.boundary, spline.grid == "on_cell"
+    least = degree + 1 if boundary == "free" and degree > 1 else 1
+    if size < least:
+        raise ValueError(
+            f"{where}: an axis of degree {degree} with the boundary {boundary!r} needs "
+            f"at least {least} samples, but has {size}. Give more, or choose otherwise."
+        )
+    ends: Ends = "symmetric" if on_cell else "mirror"
+    if boundary == "periodic":
+        ends = "periodic"
+    elif degree == 1 and boundary in ("line", "free"):
+        ends = "edge"
+    ends = _EQUATIONS.get((degree, str(boundary), spline.grid), ends)
+    if degree % 2 == 0:
+        anchors = (0, size - 1)
+    elif on_cell and ends in ("symmetric", "periodic"):
+        anchors = (-1, size - 1)
+    else:
+        # The first and the last polynomial also cover the outer half cells.
+        anchors = (0, max(size - 2, 0))
+    domain = (-0.5, size - 0.5) if on_cell else (0.0, size - 1.0)
+    return Axis(size, degree, ends, domain, anchors, extrapolate)

@@ -1,0 +1,145 @@
+"""`grid_sample` and `affine_grid`, with PyTorch's results and channels last."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from chainrax.interp._axis import Axis, Basis, Ends
+from chainrax.interp._sample import run
+from chainrax.interp._spec import choice
+from chainrax.interp._spline import (
+    Recipe,
+    as_array,
+    check_batches,
+    checked_fill,
+    make_plan,
+    result_dtype,
+    working_dtype,
+)
+
+_BASES: dict[str, Basis] = {"nearest": 0, "bilinear": 1, "bicubic": "keys"}
+
+
+def _axis(size: int, basis: Basis, padding: str, align_corners: bool) -> Axis:
+    reach = 2 if basis == "keys" else 1
+    ends: Ends
+    if padding == "reflection":
+        half = 0 if align_corners else 0.5
+        ends, mode = "mirror" if align_corners else "symmetric", "reflect"
+        domain, anchors = (
+            (-half, size - 1 + half),
+            (-1 if half and basis else 0, size - 1),
+        )
+    elif padding == "border" and basis != "keys":
+        ends, mode = "edge", "flat"
+        domain, anchors = (
+            (0, size - 1),
+            (0, size - 1 if basis == 0 else max(size - 2, 0)),
+        )
+    else:
+        ends, mode = ("zero", "fill") if padding == "zeros" else ("edge", "flat")
+        domain = anchors = (-reach, size - 1 + reach)
+    tie: Any = (
+        "even"
+        if basis == 0
+        else "still"
+        if basis == 1 and padding != "zeros"
+        else "right"
+    )
+    affine = (1, (size - 1) / 2, 0) if align_corners else (1, size / 2, -0.5)
+    return Axis(size, basis, ends, domain, anchors, mode, affine, tie)
+
+
+def grid_sample(
+    input: ArrayLike,
+    grid: ArrayLike,
+    mode: str = "bilinear",
+    padding_mode: str = "zeros",
+    align_corners: bool | None = False,
+    *,
+    backend: str = "auto",
+) -> jax.Array:
+    """`torch.nn.functional.grid_sample`, with channels last.
+
+    Args:
+        input: Of shape `(N, H, W, C)` or `(N, D, H, W, C)`.
+        grid: Of shape `(N, *out, 2)` or `(N, *out, 3)`: x, y and z, from -1 to 1.
+        mode: "nearest", "bilinear", or "bicubic", which is Keys' cubic convolution.
+        padding_mode: "zeros", "border" or "reflection".
+        align_corners: Whether -1 and 1 are the outer pixels' centres, not their edges.
+        backend: As for `sample`.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> from chainrax.interp import grid_sample
+        >>> image = jnp.array([[0.0, 1.0], [2.0, 3.0]]).reshape(1, 2, 2, 1)
+        >>> grid_sample(image, jnp.array([[[[0.0, -0.5]]]])).ravel()
+        Array([0.5], dtype=float32)
+    """
+    where = "grid_sample"
+    images, grid = (
+        as_array(where, "input", input),
+        as_array(where, "grid", grid, real=True),
+    )
+    check_batches(where, "grid", images, grid)
+    basis = _BASES[choice(where, "mode", mode, list(_BASES))]
+    choice(where, "padding_mode", padding_mode, ("zeros", "border", "reflection"))
+    axes = [
+        _axis(n, basis, padding_mode, bool(align_corners)) for n in images.shape[1:-1]
+    ]
+    plan = make_plan(where, axes, backend, images.shape[-1])
+    recipe = Recipe(dataclasses.replace(plan, reverse=True), None, ())
+    dtype = result_dtype(images, grid)
+    return run(images, grid, checked_fill(where, 0.0, dtype), recipe, 1, dtype)
+
+
+def affine_grid(
+    theta: ArrayLike, size: Sequence[int], align_corners: bool | None = False
+) -> jax.Array:
+    """`torch.nn.functional.affine_grid`: the grid of an affine map, for `grid_sample`.
+
+    Args:
+        theta: Of shape `(N, 2, 3)` or `(N, 3, 4)`: the map from output to input.
+        size: The output's shape with channels last, `(N, *spatial, C)`, or `spatial`.
+        align_corners: As for `grid_sample`.
+
+    Returns:
+        An array of shape `(N, *spatial, D)`, in at least single precision.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> from chainrax.interp import affine_grid
+        >>> affine_grid(jnp.eye(2, 3)[None], (1, 2))[0, 0].tolist()
+        [[-0.5, 0.0], [0.5, 0.0]]
+    """
+    theta = as_array("affine_grid", "theta", theta, real=True)
+    if theta.ndim != 3 or theta.shape[2] != theta.shape[1] + 1:
+        raise ValueError(
+            "affine_grid: theta must have shape (N, 2, 3) or (N, 3, 4), but has shape "
+            f"{theta.shape}."
+        )
+    count, rank, _ = theta.shape
+    has_batch = len(size) == rank + 2 and size[0] == count
+    spatial = tuple(size[1:-1] if has_batch else size)
+    if len(spatial) != rank or not all(
+        hasattr(n, "__index__") and n > 0 for n in spatial
+    ):
+        raise ValueError(
+            f"affine_grid: for theta of shape {theta.shape}, size must be ({count}, "
+            f"*spatial, C) or just the {rank} spatial sizes, but is {tuple(size)}."
+        )
+    theta = theta.astype(working_dtype(result_dtype(theta)))
+    theta = jnp.expand_dims(theta, range(1, rank + 1))
+    # Sums and not a matrix product, which a GPU would round to TF32.
+    grid = theta[..., rank]
+    for dim, n in enumerate(spatial):
+        span = max(n - 1, 1) if align_corners else n
+        centres = ((2 * np.arange(n) + 1 - n) / span).astype(theta.dtype)
+        shape = [n if k == dim + 1 else 1 for k in range(rank + 2)]
+        grid = grid + theta[..., rank - 1 - dim] * centres.reshape(shape)
+    return grid

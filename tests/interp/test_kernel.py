@@ -1,0 +1,152 @@
+"""The kernel against XLA operations. `make sanitize` runs this file."""
+
+import os
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+
+from chainrax import interp
+
+pytestmark = pytest.mark.usefixtures("native")
+
+HOSTILE = [np.nan, np.inf, -np.inf, 1e30, -1e30, 3e9, -(2.0**31), 2.0**24, -0.5, 0.0]
+EXTRAPOLATIONS = ["fill", "blend", "flat", "line", "periodic", "reflect"]
+
+
+def with_gradients(function, *args):
+    @jax.jit
+    def run(*args):
+        y, pull = jax.vjp(function, *args)
+        return y, *pull(
+            jax.numpy.cos(jax.numpy.arange(y.size, dtype=y.dtype)).reshape(y.shape)
+        )
+
+    return run(*args)
+
+
+def assert_backends_agree(function, *args):
+    ours, theirs = (
+        with_gradients(lambda *a, b=backend: function(*a, b), *args)
+        for backend in ("native", "xla")
+    )
+    tolerance = 1e3 * np.finfo(args[0].dtype).eps
+    for a, b in zip(ours, theirs, strict=True):
+        size = np.abs(np.nan_to_num(b, posinf=0, neginf=0)).max(initial=1)
+        np.testing.assert_allclose(a, b, atol=tolerance * size, strict=True)
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("CHAINRAX_CASES", 40))))
+def test_random_options_and_hostile_coordinates(seed, x64):
+    rng = np.random.default_rng(seed)
+    rank, dtype = rng.choice([2, 2, 3]), [np.float32, np.float64][seed % 2]
+
+    def pick(options):
+        chosen = [options[k] for k in rng.integers(len(options), size=rank)]
+        return chosen if rng.random() < 0.3 else chosen[:1] * rank
+
+    options = {
+        "degree": pick([1, 2, 3]),
+        "boundary": pick(["flat", "line", "free", "periodic", "reflect"]),
+        "grid": pick(["on_cell", "on_grid"]),
+        "extrapolate": pick(EXTRAPOLATIONS),
+        "prefilter": rng.random() < 0.6,
+        "fill": rng.choice([0.0, 2.5, np.nan]),
+    }
+    sizes = [
+        max(rng.choice([1, 2, 3, 4, 7, 19]), 4 * (b == "free"))
+        for b in options["boundary"]
+    ]
+    count, channels = rng.integers(1, 4), rng.choice([1, 2, 3, 4, 5, 13, 16])
+    images = rng.standard_normal((count, *sizes, channels)).astype(dtype)
+    coords = rng.uniform(-0.3, 1.3, (count, rng.integers(1, 300), rank)) * [[sizes]]
+    coords = np.round(coords * 64) / 64
+    # A line through 1e30 would drown every other point's part of the gradient.
+    hostile = HOSTILE[:3] if "line" in options["extrapolate"] else HOSTILE
+    spoilt = rng.random(coords.shape) < 0.05
+    coords[spoilt] = rng.choice(hostile, spoilt.sum())
+    assert_backends_agree(
+        lambda x, c, backend: interp.sample(x, c, backend=backend, **options),
+        images,
+        coords.astype(dtype),
+    )
+
+
+@pytest.mark.parametrize("boundary", ["line", "periodic"])
+@pytest.mark.parametrize(("shape", "channels"), [((300, 270), 3), ((70, 9, 8), 9)])
+def test_threads_share_one_image_and_give_the_same_bits(shape, channels, boundary):
+    rng = np.random.default_rng(0)
+    images = rng.standard_normal((1, *shape, channels), np.float32)
+    coords = np.float32(rng.uniform(-0.1, 1.1, (1, 40_000, len(shape))) * [[shape]])
+
+    def function(x, c, backend="native"):
+        return interp.sample(
+            x, c, 3, boundary=boundary, extrapolate=boundary, backend=backend
+        )
+
+    assert_backends_agree(function, images, coords)
+    first, second = (with_gradients(function, images, coords) for _ in range(2))
+    assert all(map(np.array_equal, first, second))
+
+
+@pytest.mark.parametrize("rank", [2, 3])
+def test_indexed_axes(rank):
+    rng = np.random.default_rng(0)
+    data = rng.standard_normal((3, *[5] * rank, 2), np.float32)
+    spec = [interp.NoInterp(), *[interp.BSpline(2)] * rank, interp.NoInterp()]
+    first, last = rng.integers(-1, 4, (2, 200))
+
+    def function(data, points, backend):
+        return interp.interpolate(data, spec, fill=7.0, backend=backend)(
+            first, *points, last
+        )
+
+    assert_backends_agree(function, data, np.float32(rng.uniform(-1, 5, (rank, 200))))
+
+
+def run_python(code, **environment):
+    command = [sys.executable, *code]
+    result = subprocess.run(
+        command, env=os.environ | environment, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def test_the_baseline_instruction_set():
+    arguments = [
+        "-m",
+        "pytest",
+        "-q",
+        "-p",
+        "no:cacheprovider",
+        __file__,
+        "-k",
+        "random",
+    ]
+    run_python(arguments, CHAINRAX_ISA="baseline", CHAINRAX_CASES="6")
+
+
+@pytest.mark.parametrize(
+    ("setup", "environment", "reason"),
+    [
+        ("", {"CHAINRAX_KERNEL": __file__}, "could not be loaded"),
+        ("library._find = lambda: None", {}, "was not built"),
+        ("library._running_ffi_version = lambda: (0, 0)", {}, "was built for"),
+    ],
+)
+def test_an_unsuitable_kernel_falls_back_to_xla(setup, environment, reason):
+    code = f"""
+import numpy as np, pytest
+from chainrax import interp
+from chainrax.interp import _library as library
+{setup}
+args = np.ones((1, 3, 3, 1)), np.ones((1, 1, 2))
+assert abs(interp.sample(*args).item() - 1) < 1e-6
+with pytest.raises(ValueError, match="{reason}"):
+    interp.sample(*args, backend="native")
+print(interp.backend_info().name)
+"""
+    assert run_python(["-c", code], **environment).strip() == "xla"

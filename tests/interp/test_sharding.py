@@ -1,0 +1,61 @@
+import chex
+import jax
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding
+
+from chainrax import interp
+
+RNG = np.random.default_rng(0)
+IMAGES = RNG.standard_normal((8, 6, 7, 2), np.float32)
+THETA = np.float32(np.eye(2, 3) + 0.1 * RNG.standard_normal((8, 2, 3)))
+
+
+def step(backend, how="plain"):
+    def warp(images, theta):
+        coords = 3 + 3 * interp.affine_grid(theta, (5, 4))
+        return interp.sample(images, coords, backend=backend)
+
+    if how == "shard_map":
+        warp = jax.shard_map(warp, in_specs=jax.P("data"), out_specs=jax.P("data"))
+    elif how == "vmap":
+        inner = warp
+        warp = jax.vmap(lambda image, theta: inner(image[None], theta[None]))
+    return jax.jit(jax.value_and_grad(lambda *args: (warp(*args) ** 2).sum(), (0, 1)))
+
+
+@pytest.mark.parametrize("how", ["plain", "shard_map", "vmap"])
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_a_sharded_batch_is_not_gathered(axis_type, how, backend):
+    expected = step(backend)(IMAGES, THETA)
+    mesh = jax.make_mesh((4,), ("data",), (axis_type,), devices=jax.devices("cpu"))
+    args = jax.device_put((IMAGES, THETA), NamedSharding(mesh, jax.P("data")))
+    with jax.set_mesh(mesh):
+        compiled = step(backend, how).lower(*args).compile()
+        result = compiled(*args)
+    assert "all-gather" not in compiled.as_text()
+    assert ("chainrax_value" in compiled.as_text()) == (backend == "native")
+    chex.assert_trees_all_close(jax.device_get(result), expected, rtol=1e-4, atol=1e-3)
+
+
+def test_explicit_sharding_needs_no_mesh_context(backend):
+    mesh = jax.make_mesh((4,), ("data",), devices=jax.devices("cpu"))
+    images = jax.device_put(IMAGES, NamedSharding(mesh, jax.P("data")))
+    coords = np.float32(RNG.uniform(0, 5, (8, 3, 2)))
+    np.testing.assert_allclose(
+        interp.sample(images, coords, backend=backend),
+        interp.sample(IMAGES, coords),
+        atol=1e-5,
+    )
+
+
+def test_export_for_a_cpu_runs_on_the_xla_backend():
+    exported = jax.export.export(step("xla"), platforms=["cpu"])(IMAGES, THETA)
+    chex.assert_trees_all_close(
+        exported.call(IMAGES, THETA), step("xla")(IMAGES, THETA), rtol=1e-5
+    )
+
+
+def test_native_is_refused_for_other_devices(native):
+    with pytest.raises(ValueError, match="only on a CPU"):
+        jax.export.export(step("native"), platforms=["cuda"])(IMAGES, THETA)
