@@ -213,7 +213,7 @@ def interpolate(
     for entry in spec:
         if not isinstance(entry, BSpline | NoInterp):
             raise TypeError(
-                f"{where}: spec must hold BSpline(...) or NoInterp(), but got {entry!r}."
+                f"{where}: spec must hold BSplines or NoInterps, but got {entry!r}."
             )
     smooth = [dim for dim, entry in enumerate(spec) if isinstance(entry, BSpline)]
     indexed = [dim for dim in range(data.ndim) if dim not in smooth]

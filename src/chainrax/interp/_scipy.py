@@ -53,7 +53,8 @@ def map_coordinates(
     Example:
         >>> import jax.numpy as jnp
         >>> from chainrax.interp import map_coordinates
-        >>> map_coordinates(jnp.arange(12.0).reshape(4, 3), [[0.5, 2], [0.5, 1]], order=1)
+        >>> data = jnp.arange(12.0).reshape(4, 3)
+        >>> map_coordinates(data, [[0.5, 2], [0.5, 1]], order=1)
         Array([2., 7.], dtype=float32)
     """
     where = "map_coordinates"

@@ -185,7 +185,7 @@ def make_recipe(
     channels: int = 1,
     slabs: int = 0,
 ) -> Recipe:
-    """Plan a spline. SciPy's "nearest" and "wrap" may stand among the extrapolations."""
+    """Plan a spline. The extrapolations may include SciPy's "nearest" and "wrap"."""
     finished, filtering, margins = [], [], []
     for spline, size, mode in zip(splines, sizes, extrapolations, strict=True):
         if mode not in ("blend", "nearest"):

@@ -155,7 +155,7 @@ def _rows(array: jax.Array) -> jax.Array:
 def value(
     data: jax.Array, coords: jax.Array, fill: jax.Array, *, plan: Plan, batch: int
 ) -> list[jax.Array]:
-    """Sample `(*B, *spatial, C)` at `(*B, *P, D)`. B has `batch` axes, as `fill` has."""
+    """Sample `(*B, *spatial, C)` at `(*B, *P, D)`. `fill` has the `batch` axes B."""
 
     def one(data: jax.Array, coords: jax.Array, fill: jax.Array) -> jax.Array:
         values = _value(plan, data, _rows(coords), fill)

@@ -1,6 +1,5 @@
 """Layers that let functions and other libraries' modules stand in a Chain."""
 
-from collections.abc import Callable
 from typing import Any, Self
 
 import jax
@@ -117,6 +116,13 @@ def as_layer(entry: Any, where: str) -> Any:
             lambda leaf: leaf if is_array(leaf) else Static(leaf, where), entry
         )
     )
+
+
+def is_bare(entry: Any) -> bool:
+    """Whether `entry` is a function, which JAX would take for a leaf."""
+    if isinstance(entry, Layer) or not callable(entry):
+        return False
+    return jax.tree_util.all_leaves([entry])
 
 
 def as_given(layer: Any) -> Any:

@@ -6,7 +6,7 @@ from typing import Any, Self, overload
 
 import jax
 
-from chainrax.layers._adapters import as_given, as_layer
+from chainrax.layers._adapters import as_given, as_layer, is_bare
 from chainrax.layers._context import Place, inside
 from chainrax.layers._layer import Layer, constant
 from chainrax.layers._precision import match_inputs
@@ -85,7 +85,7 @@ class Chain(Layer, init=False):
         elif type(layers) in (tuple, list):
             # `replace` comes here, and so does JAX, with placeholders that must pass.
             layers = tuple(
-                as_layer(entry, f"Chain: layers[{index}]") if _is_bare(entry) else entry
+                as_layer(entry, f"Chain: layers[{index}]") if is_bare(entry) else entry
                 for index, entry in enumerate(layers)
             )
             if len(names) != len(layers) and any(names):
@@ -157,12 +157,6 @@ class Chain(Layer, init=False):
             return [("layers", self.layers)]
         entries = [(name, as_given(layer)) for name, layer in self._items()]
         return [*entries, ("strict", True)] if self.strict else entries
-
-
-def _is_bare(entry: Any) -> bool:
-    if isinstance(entry, Layer) or not callable(entry):
-        return False
-    return jax.tree_util.all_leaves([entry])
 
 
 def _apply(layer: Any, x: Any, place: Place) -> Any:

@@ -90,8 +90,8 @@ class Dense(Layer):
         x = convert(self, x, weight.dtype)
         if weight.ndim != 2:
             raise ValueError(
-                f"{describe(self)}: weight must have shape (n_in, n_out), but has shape "
-                f"{weight.shape}. To run a stack of layers, use jax.vmap."
+                f"{describe(self)}: weight must have shape (n_in, n_out), but has "
+                f"shape {weight.shape}. To run a stack of layers, use jax.vmap."
             )
         if x.shape[-1:] != weight.shape[:1]:
             size = x.shape[-1] if x.ndim else "a scalar"
@@ -119,7 +119,7 @@ def flatten(x: ArrayLike, *, batch_axes: int = 1) -> jax.Array:
     x = jnp.asarray(x)
     if not 0 <= batch_axes <= x.ndim:
         raise ValueError(
-            f"{describe('flatten')}: cannot keep {batch_axes} batch axes of an input of "
-            f"shape {x.shape}. Pass batch_axes=0 for a single example."
+            f"{describe('flatten')}: cannot keep {batch_axes} batch axes of an input "
+            f"of shape {x.shape}. Pass batch_axes=0 for a single example."
         )
     return x.reshape(*x.shape[:batch_axes], math.prod(x.shape[batch_axes:]))

@@ -15,7 +15,7 @@ def is_instance(value: Any, module: str, name: str) -> bool:
 
 
 def holds_foreign_parameters(value: Any) -> bool:
-    """Whether `value` is another library's module, or Linen's variables, with arrays."""
+    """Whether `value` is a foreign module, or Linen's variables, with arrays."""
     if is_instance(value, "flax.linen", "Module"):
         return value.scope is not None
     is_model = (

@@ -123,8 +123,8 @@ def as_static(value: Any, where: str) -> Any:
     if isinstance(value, jax.Array | np.ndarray):
         raise TypeError(
             f"{where} is a constant, but was given an array. Pass a Python number or a "
-            "tuple; or make it an ordinary field, and give it layers.freeze(array) if "
-            "it should not be trained."
+            "tuple; or make it an ordinary field, and read it through "
+            "chainrax.ignore_derivatives if it should not be trained."
         )
     _refuse_hidden_parameters(value, where)
     settled = comparable(value) if callable(value) else value

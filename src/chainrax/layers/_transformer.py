@@ -1,0 +1,130 @@
+"""The spatial transformer of Jaderberg et al. (2015)."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from chainrax import interp
+from chainrax.layers._adapters import as_layer, is_bare
+from chainrax.layers._context import describe, inside
+from chainrax.layers._layer import Layer, constant
+from chainrax.layers._precision import match_inputs
+from chainrax.layers._warps import (
+    Affine,
+    FreeForm,
+    Projective,
+    ThinPlateSpline,
+    Warp,
+    pixel_centres,
+)
+from chainrax.layers._window import per_axis
+
+_WARPS = {
+    "affine": Affine(),
+    "projective": Projective(),
+    "thin_plate_spline": ThinPlateSpline(),
+    "free_form": FreeForm(),
+}
+
+
+class SpatialTransformer(Layer):
+    """Resample each image along a map that a localizer predicts from it.
+
+    It maps `(N, *spatial, C)` to `(N, *out_shape, C)`, for images and volumes. The
+    localizer's outputs are an offset from the identity, so start its last layer at
+    zero. The map goes from output to input, with x before y, from -1 to 1 between the
+    outer pixels' edges.
+
+    Attributes:
+        localizer: Maps the images to `(N, transform.size(D))`: six numbers for an
+            affine map in 2-D.
+        transform: `Affine()`, `Projective()`, `ThinPlateSpline(points)` or
+            `FreeForm(points)`, or the name of one in snake case.
+        out_shape: The output's spatial shape; by default the input's.
+        degree: This and the remaining attributes go to `interp.sample`.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> from chainrax.layers import Chain, Dense, SpatialTransformer, flatten
+        >>> localizer = Chain(flatten, Dense(jnp.zeros((64, 6))))
+        >>> shrink = SpatialTransformer(localizer, out_shape=(4, 4))
+        >>> shrink(jnp.ones((5, 8, 8, 1))).shape
+        (5, 4, 4, 1)
+    """
+
+    localizer: Any
+    transform: Warp | str = constant(Affine(), kw_only=True)
+    out_shape: tuple[int, ...] | None = constant(None, kw_only=True)
+    degree: int = constant(2, kw_only=True)
+    boundary: str | None = constant(None, kw_only=True)
+    grid: str = constant("on_cell", kw_only=True)
+    extrapolate: str = constant("fill", kw_only=True)
+    fill: float = constant(0.0, kw_only=True)
+    prefilter: bool = constant(True, kw_only=True)
+    backend: str = constant("auto", kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if is_bare(self.localizer):
+            localizer = as_layer(self.localizer, "SpatialTransformer.localizer")
+            object.__setattr__(self, "localizer", localizer)
+
+    def __call__(self, x: ArrayLike) -> jax.Array:
+        return self.resample(x, self.sampling_grid(x))
+
+    def sampling_grid(self, x: ArrayLike) -> jax.Array:
+        """Where each output pixel reads: `(N, *out_shape, D)`, as for `grid_sample`."""
+        x, where = jnp.asarray(x), describe(self)
+        rank = x.ndim - 2
+        if rank < 1:
+            raise ValueError(
+                f"{where} expects (N, *spatial, C), but got shape {x.shape}. Add a "
+                "batch axis and a channel axis."
+            )
+        warp: Any = _WARPS.get(self.transform, self.transform)  # type: ignore[arg-type]
+        if not isinstance(warp, Warp):
+            raise ValueError(
+                f"{where}: transform must be an instance such as Affine(), or one of "
+                f"{list(_WARPS)}, but is {warp!r}."
+            )
+        with inside("localizer"):
+            parameters = self.localizer(match_inputs(self.localizer, where, x))
+        size = warp.size(rank)
+        if (
+            parameters.shape[:1] != x.shape[:1]
+            or math.prod(parameters.shape[1:]) != size
+        ):
+            raise ValueError(
+                f"{where}: for inputs of shape {x.shape}, which are (N, *spatial, C), "
+                f"{warp} needs the localizer to return shape ({len(x)}, {size}), but "
+                f"it returned {parameters.shape}. Change its last layer."
+            )
+        if parameters.dtype != jnp.float64:
+            parameters = parameters.astype(jnp.float32)
+        shape = per_axis(self.out_shape or x.shape[1:-1], rank, "out_shape", where)
+        return warp(parameters.reshape(len(x), size), shape)
+
+    def displacement(self, x: ArrayLike) -> jax.Array:
+        """`sampling_grid` less the identity: the field that regularizers take."""
+        grid = self.sampling_grid(x)
+        return grid - pixel_centres(grid.shape[1:-1]).astype(grid.dtype)[None]
+
+    def resample(self, x: ArrayLike, grid: jax.Array) -> jax.Array:
+        """Sample `x` on a `sampling_grid`, which may come from other images."""
+        x = jnp.asarray(x)
+        sizes = np.array(x.shape[1:-1], grid.dtype).reshape(*[1] * (grid.ndim - 1), -1)
+        return interp.sample(
+            x,
+            (grid[..., ::-1] + 1) * (sizes / 2) - 0.5,
+            self.degree,
+            boundary=self.boundary,
+            grid=self.grid,
+            extrapolate=self.extrapolate,
+            fill=self.fill,
+            prefilter=self.prefilter,
+            backend=self.backend,
+        )

@@ -1,0 +1,138 @@
+"""The families of maps that a spatial transformer chooses from.
+
+Each turns parameters `(N, size)` into a grid `(N, *out, D)` in PyTorch's convention.
+Zeros give the identity.
+"""
+
+import dataclasses
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from chainrax import interp
+from chainrax.layers._window import per_axis
+
+_EXACT = lax.Precision.HIGHEST
+
+
+def pixel_centres(shape: tuple[int, ...]) -> np.ndarray:
+    """The identity grid."""
+    axes = [(2 * np.arange(n) + 1) / n - 1 for n in shape]
+    return np.stack(np.meshgrid(*axes, indexing="ij")[::-1], axis=-1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Affine:
+    """A row-major D x (D + 1) matrix from output to input, less the identity."""
+
+    def size(self, rank: int = 2) -> int:
+        """How many outputs the localizer needs for `rank` spatial axes."""
+        return rank * (rank + 1)
+
+    def __call__(self, parameters: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+        rank = len(shape)
+        identity = np.eye(rank, rank + 1, dtype=parameters.dtype)[None]
+        return interp.affine_grid(
+            parameters.reshape(-1, rank, rank + 1) + identity, shape
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Projective:
+    """The parameters of `Affine`, and then D for the homography's last row."""
+
+    def size(self, rank: int = 2) -> int:
+        """How many outputs the localizer needs for `rank` spatial axes."""
+        return rank * (rank + 2)
+
+    def __call__(self, parameters: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+        affine, tilt = jnp.split(parameters, [Affine().size(len(shape))], axis=1)
+        centres = pixel_centres(shape).astype(parameters.dtype)
+        depth = 1 + jnp.tensordot(tilt, centres, (1, -1), precision=_EXACT)[..., None]
+        # A point on the horizon goes far outside, without an infinite gradient.
+        return Affine()(affine, shape) / jnp.where(jnp.abs(depth) < 1e-6, 1e-6, depth)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Lattice:
+    points: int | tuple[int, ...] = 4
+
+    def __post_init__(self) -> None:
+        if isinstance(self.points, list):
+            object.__setattr__(self, "points", tuple(self.points))
+
+    def _counts(self, rank: int) -> tuple[int, ...]:
+        counts = per_axis(self.points, rank, "points", type(self).__name__)
+        if min(counts) < 2:
+            raise ValueError(
+                f"{type(self).__name__} needs at least 2 control points along each "
+                f"axis, but has {self.points}."
+            )
+        return counts
+
+    def size(self, rank: int = 2) -> int:
+        """How many outputs the localizer needs for `rank` spatial axes."""
+        return rank * math.prod(self._counts(rank))
+
+
+class ThinPlateSpline(_Lattice):
+    """The least bent map that moves a lattice of control points as told.
+
+    The lattice has `points` along each axis, from -1 to 1. The parameters are their
+    displacements, as `(*points, D)` flattened.
+    """
+
+    def __call__(self, parameters: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+        basis = _thin_plate_basis(self._counts(len(shape)), shape).astype(
+            parameters.dtype
+        )
+        moves = parameters.reshape(-1, basis.shape[-1], len(shape))
+        field = jnp.einsum("...k,nkd->n...d", basis, moves, precision=_EXACT)
+        return field + pixel_centres(shape).astype(field.dtype)[None]
+
+
+@functools.lru_cache(maxsize=8)
+def _thin_plate_basis(counts: tuple[int, ...], shape: tuple[int, ...]) -> np.ndarray:
+    """How much each control point moves each pixel."""
+    axes = np.meshgrid(*(np.linspace(-1, 1, n) for n in counts), indexing="ij")
+    controls = np.stack(axes[::-1], axis=-1).reshape(-1, len(counts))
+
+    def features(points: np.ndarray) -> np.ndarray:
+        r = np.linalg.norm(points[..., None, :] - controls, axis=-1)
+        radial = {1: r**3, 2: r**2 * np.log(np.maximum(r, 1e-30))}.get(len(counts), r)
+        return np.concatenate([radial, np.ones_like(r[..., :1]), points], axis=-1)
+
+    rows, count = features(controls), len(controls)
+    balance = np.pad(rows[:, count:].T, [(0, 0), (0, len(counts) + 1)])
+    return (
+        features(pixel_centres(shape)) @ np.linalg.inv(np.r_[rows, balance])[:, :count]
+    )
+
+
+class FreeForm(_Lattice):
+    """A cubic B-spline displacement, in which each control point acts only nearby.
+
+    The lattice and the parameters are those of `ThinPlateSpline`, but the parameters
+    are the spline's coefficients.
+    """
+
+    def __call__(self, parameters: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+        counts = self._counts(len(shape))
+        field = parameters.reshape(-1, *counts, len(shape))
+        for dim, (count, n) in enumerate(zip(counts, shape, strict=True), start=1):
+            places = (pixel_centres((n,))[None] + 1) / 2 * (count - 1)
+            one_hot = jnp.eye(count, dtype=field.dtype)[None]
+            basis = interp.sample(one_hot, places, 3, grid="on_grid", prefilter=False)[
+                0
+            ]
+            field = jnp.moveaxis(
+                jnp.tensordot(field, basis, (dim, 1), precision=_EXACT), -1, dim
+            )
+        return field + pixel_centres(shape).astype(field.dtype)[None]
+
+
+Warp = Affine | Projective | ThinPlateSpline | FreeForm

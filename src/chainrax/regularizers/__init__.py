@@ -1,0 +1,15 @@
+"""Penalties on any pytree of parameters, with hand-written rules for both modes."""
+
+from chainrax.regularizers._fields import bending_energy, total_variation
+from chainrax.regularizers._norms import elastic_net, group_lasso, l1, l2
+from chainrax.regularizers._selection import mask
+
+__all__ = [
+    "bending_energy",
+    "elastic_net",
+    "group_lasso",
+    "l1",
+    "l2",
+    "mask",
+    "total_variation",
+]

@@ -1,0 +1,109 @@
+"""Penalties on the roughness of fields `(N, *spatial, C)`, such as a warp's."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from chainrax.regularizers._penalty import Penalty, define_rules, direction, squared
+from chainrax.regularizers._selection import Paths, selected
+from chainrax.rules import custom_rule
+
+
+@custom_rule
+def total_variation(
+    field: Any, *, select: Paths = None, exclude: Paths = None
+) -> jax.Array:
+    """The sum of the absolute differences between neighbours, along each spatial axis.
+
+    Args:
+        field: Of shape `(N, *spatial, C)`, such as `SpatialTransformer.displacement`
+            gives, or a pytree of such arrays.
+        select: As for `l2`.
+        exclude: As for `l2`.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> from chainrax.regularizers import total_variation
+        >>> float(total_variation(jnp.array([0.0, 2.0, 1.0]).reshape(1, 3, 1)))
+        3.0
+    """
+    return _total_variation(field, select=select, exclude=exclude).total(field)
+
+
+def _total_variation(field: Any, **selection: Any) -> Penalty:
+    return _of_differences("total_variation", field, selection, 1, abs, direction)
+
+
+@custom_rule
+def bending_energy(
+    field: Any, *, select: Paths = None, exclude: Paths = None
+) -> jax.Array:
+    """The sum of the squared second differences: in 2-D, `xx**2 + 2 xy**2 + yy**2`.
+
+    It is zero for an affine field. The arguments are those of `total_variation`.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> from chainrax.regularizers import bending_energy
+        >>> float(bending_energy(jnp.array([0.0, 2.0, 1.0]).reshape(1, 3, 1)))
+        9.0
+    """
+    return _bending_energy(field, select=select, exclude=exclude).total(field)
+
+
+def _bending_energy(field: Any, **selection: Any) -> Penalty:
+    return _of_differences(
+        "bending_energy", field, selection, 2, squared, lambda d: 2 * d.conj()
+    )
+
+
+def _of_differences(
+    where: str,
+    field: Any,
+    selection: dict[str, Any],
+    order: int,
+    cost: Callable[[jax.Array], jax.Array],
+    cost_slope: Callable[[jax.Array], jax.Array],
+) -> Penalty:
+    def differences(u: jax.Array) -> list[tuple[tuple[int, ...], jax.Array]]:
+        if u.ndim < 3:
+            raise ValueError(
+                f"{where} expects fields of shape (N, *spatial, C), but got shape "
+                f"{u.shape}. Add a batch axis and a channel axis."
+            )
+        terms = []
+        for axes in itertools.product(range(1, u.ndim - 1), repeat=order):
+            difference = u
+            for axis in axes:
+                difference = jnp.diff(difference, axis=axis)
+            terms.append((axes, difference))
+        return terms
+
+    def value(u: jax.Array) -> jax.Array:
+        return jnp.stack([cost(d).sum() for _, d in differences(u)]).sum()
+
+    def slope(u: jax.Array) -> jax.Array:
+        total = jnp.zeros_like(u)
+        for axes, difference in differences(u):
+            if difference.size:
+                part = cost_slope(difference)
+                for axis in axes:
+                    # The transpose of a difference is minus that of the padded array.
+                    pads = [(k == axis,) * 2 for k in range(u.ndim)]
+                    part = -jnp.diff(jnp.pad(part, np.array(pads, int)), axis=axis)
+                total += part
+        return total
+
+    return Penalty(selected(where, field, biases=True, **selection), value, slope)
+
+
+for _function, _make in [
+    (total_variation, _total_variation),
+    (bending_energy, _bending_energy),
+]:
+    define_rules(_function, _make)
+    _function.def_example(lambda: (jax.random.normal(jax.random.key(0), (1, 4, 3, 2)),))
