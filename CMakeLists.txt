@@ -22,14 +22,13 @@ execute_process(
   COMMAND ${Python_EXECUTABLE} -c "import jaxlib; print(jaxlib.__path__[0])"
   OUTPUT_VARIABLE jaxlib OUTPUT_STRIP_TRAILING_WHITESPACE)
 
+execute_process(
+  COMMAND ${CMAKE_CXX_COMPILER} -std=c++17 -fsyntax-only -w -DCHAINRAX_ISA=baseline
+          -I${jaxlib}/include ${kernel}/handlers.cc ${kernel}/sample.cc
+  RESULT_VARIABLE refused)
 include(CheckCXXSourceCompiles)
-set(CMAKE_REQUIRED_INCLUDES ${jaxlib}/include ${kernel})
-check_cxx_source_compiles("
-  #include \"xla/ffi/api/ffi.h\"
-  #include \"windows.h\"
-  int main() { return FewChannels<float, 2, 2, 3>::Scatter == nullptr; }"
-  CHAINRAX_COMPILES)
-if(NOT CHAINRAX_COMPILES)
+check_cxx_source_compiles("int main() {}" CHAINRAX_LINKS)
+if(refused OR NOT CHAINRAX_LINKS)
   message(WARNING "The native sampler needs GCC or Clang with C++17, and is left out.")
   return()
 endif()

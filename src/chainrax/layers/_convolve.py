@@ -15,7 +15,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from chainrax.layers._window import Window
+from chainrax.layers._window import Window, make_window
+from chainrax.rules import Thunk, custom_rule
 
 # Measured limits. Slices are unrolled, so the last two also bound the compile time.
 _FEW_CHANNELS = 4

@@ -168,8 +168,8 @@ def _restore(where: str, array: np.ndarray, like: Any) -> Any:
         raise ValueError(
             f"{where} has shape {array.shape} ({array_type(array)}) in the file, but "
             f"shape {np.shape(expected)} "
-            f"({array_type(expected if has_dtype else np.asarray(like))}) in the model. "
-            "Build the model as it was saved; layers.astype converts a dtype."
+            f"({array_type(expected if has_dtype else np.asarray(like))}) in the "
+            "model. Build it as it was saved; layers.astype converts a dtype."
         )
     if not has_dtype:
         return array.item()

@@ -22,11 +22,9 @@ def _kind(module: str, name: str) -> Any:
 
 def _is_boxed(node: Any) -> bool:
     """Whether `node` decides for all leaves below it if they are parameters."""
-    return (
-        isinstance(node, (_kind("flax.nnx", "Variable"), _kind("equinox.nn", "State")))
-        or isinstance(node, _kind("equinox.nn", "StateIndex"))
-        or getattr(type(node), "trainable", True) is False
-    )
+    states = _kind("equinox.nn", "State"), _kind("equinox.nn", "StateIndex")
+    is_frozen = getattr(type(node), "trainable", True) is False
+    return is_frozen or isinstance(node, (_kind("flax.nnx", "Variable"), states))
 
 
 def _walk(tree: Any, keys: tuple[Any, ...]) -> Iterator[tuple[Any, Any, bool]]:

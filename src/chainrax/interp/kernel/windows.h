@@ -159,7 +159,9 @@ struct ManyChannels {
   template <class Visit>
   static CHAINRAX_INLINE void ForChunks(int channels, int c, Visit visit) {
     for (; c + kLanes <= channels; c += kLanes) visit(Run<T, kLanes>(), c);
-    if (kLanes > 4 && c + 4 <= channels) visit(Run<T, 4>(), c), c += 4;
+    if constexpr (kLanes > 4) {
+      if (c + 4 <= channels) visit(Run<T, 4>(), c), c += 4;
+    }
     for (; c < channels; ++c) visit(Run<T, 1>(), c);
   }
 

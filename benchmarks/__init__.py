@@ -1,0 +1,1 @@
+"""Benchmarks. Run one from the checkout: `python -m benchmarks.sampler`."""

@@ -1,0 +1,160 @@
+"""What the benchmarks share: options, fair timing, and the three kinds of output."""
+
+import argparse
+import dataclasses
+import json
+import os
+import platform
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from rich.console import Console
+from rich.table import Table
+
+
+@dataclasses.dataclass
+class Contender:
+    """One way to do a job. `run` returns only when its result is ready."""
+
+    run: Callable[[], Any]
+    compile_s: float | None = None
+    scratch_mb: float | None = None
+
+
+def parse(description: str | None) -> argparse.Namespace:
+    """Read the common options, and make the chosen device JAX's default."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--device", choices=["cpu", "gpu"], default="cpu")
+    parser.add_argument("--out", type=Path, default=Path("out/benchmarks"))
+    parser.add_argument("--repeats", type=int, default=15)
+    parser.add_argument(
+        "-k", default="", help="run only the cases with this in their name"
+    )
+    options = parser.parse_args()
+    if options.repeats < 1:
+        parser.error("--repeats must be at least 1")
+    # PyTorch shares the card.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    try:
+        device = jax.devices(options.device)[0]
+    except RuntimeError:
+        parser.error("JAX finds no GPU. Install chainrax[cuda], or use --device cpu.")
+    jax.config.update("jax_default_device", device)
+    return options
+
+
+def load_torch(device: str) -> tuple[Any, str]:
+    """PyTorch, if it is installed for this device, and its name for the device."""
+    try:
+        import torch
+    except ImportError:
+        torch = None  # type: ignore[assignment]
+    if torch is None or (device == "gpu" and not torch.cuda.is_available()):
+        print(f"PyTorch is not installed for the {device}, so it is left out.")
+        return None, device
+    torch.backends.cudnn.allow_tf32 = False
+    return torch, "cuda" if device == "gpu" else "cpu"
+
+
+def compiled(function: Callable[..., Any], *args: Any) -> Contender:
+    """Compile a JAX function, and note what that took and the scratch it needs."""
+    args = jax.device_put(args)
+    start = time.perf_counter()
+    program = jax.jit(function).lower(*args).compile()
+    seconds = time.perf_counter() - start
+    memory = program.memory_analysis()
+    return Contender(
+        lambda: jax.block_until_ready(program(*args)),
+        seconds,
+        memory.temp_size_in_bytes / 1e6 if memory else None,
+    )
+
+
+def confirm(label: str, actual: Any, expected: Any, rtol: float = 1e-3) -> None:
+    """Stop if a contender's result is wrong."""
+    for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        a, b = (np.asarray(x.cpu() if hasattr(x, "cpu") else x, float) for x in (a, b))
+        error = np.linalg.norm(a - b) / (np.linalg.norm(b) or 1)
+        if not error <= rtol:
+            raise SystemExit(f"{label}: the result is off by {error:.2g}.")
+
+
+def measure(
+    case: str, contenders: Mapping[str, Contender], repeats: int
+) -> list[dict[str, Any]]:
+    """Median times, taken in turns. Ratios are to the first contender."""
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(repeats):
+        for name, contender in contenders.items():
+            # An untimed run warms the caches, and lets the last one's threads rest.
+            contender.run()
+            start = time.perf_counter()
+            contender.run()
+            times[name].append(time.perf_counter() - start)
+    medians = {name: statistics.median(values) for name, values in times.items()}
+    first = next(iter(medians.values()))
+    return [
+        {
+            "case": case,
+            "contender": name,
+            "ms": 1e3 * medians[name],
+            "ratio": medians[name] / first,
+            "compile_s": contender.compile_s,
+            "scratch_mb": contender.scratch_mb,
+        }
+        for name, contender in contenders.items()
+    ]
+
+
+def _hardware(device: str) -> str:
+    if device == "gpu":
+        return str(jax.devices("gpu")[0].device_kind)
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = [line.partition(":")[2].strip() for line in lines if "model name" in line]
+    return f"{names[0] if names else platform.machine()}, {os.cpu_count()} cores"
+
+
+def report(
+    name: str,
+    options: argparse.Namespace,
+    rows: Sequence[dict[str, Any]],
+    summary: Mapping[str, Any] | None = None,
+) -> None:
+    """Print a table, and write it as JSON and as a plot."""
+    from matplotlib.figure import Figure
+
+    if not rows:
+        raise SystemExit(f"No case has {options.k!r} in its name.")
+
+    def text(value: Any) -> str:
+        return f"{value:.3g}" if isinstance(value, float) else str(value or "")
+
+    about = f"{_hardware(options.device)}, JAX {jax.__version__}"
+    table = Table(*rows[0], title=f"{name} ({about})")
+    for row in rows:
+        table.add_row(*map(text, row.values()))
+    console = Console(markup=False, width=max(Console().width, 110))
+    console.print(table)
+    for key, value in (summary or {}).items():
+        console.print(f"{key}: {text(value)}")
+
+    options.out.mkdir(parents=True, exist_ok=True)
+    content = {"about": about, "rows": rows, "summary": summary}
+    (options.out / f"{name}.json").write_text(json.dumps(content, indent=1))
+    figure = Figure(figsize=(9, 1.2 + 0.22 * len(rows)), layout="constrained")
+    axes = figure.subplots()
+    names = list(dict.fromkeys(row["contender"] for row in rows))
+    axes.barh(
+        [f"{row['case']}: {row['contender']}" for row in rows],
+        [row["ms"] for row in rows],
+        color=[f"C{names.index(row['contender'])}" for row in rows],
+        log=True,
+    )
+    axes.set(xlabel="median time, ms", title=about, ylim=(len(rows), -1))
+    figure.savefig(options.out / f"{name}.png")

@@ -1,0 +1,1 @@
+"""Examples. Each is a script: `python examples/l2_rule.py`."""
