@@ -34,6 +34,10 @@ if(refused OR NOT CHAINRAX_LINKS)
 endif()
 
 add_compile_options(-fno-math-errno -fno-trapping-math -ffp-contract=fast)
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+  # GCC would clear each small block with a string instruction, which is slow to start.
+  add_compile_options(-fno-tree-loop-distribute-patterns)
+endif()
 if(CHAINRAX_SANITIZE)
   set(sanitizers -fsanitize=address,undefined,float-cast-overflow)
   add_compile_options(${sanitizers} -fno-sanitize-recover=all -O1)

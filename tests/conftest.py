@@ -7,6 +7,8 @@ import jax
 import pytest
 
 jax.config.update("jax_num_cpu_devices", 4)
+# The suite spends its time compiling small programs.
+jax.config.update("jax_disable_most_optimizations", True)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 

@@ -80,7 +80,9 @@ def _place(axis: Axis, coordinate: jax.Array) -> Place:
     return Place(anchor - axis.anchors[0], x - anchor.astype(x.dtype), excess, lost)
 
 
-def locate(plan: Plan, coords: jax.Array) -> tuple[list[Place], jax.Array, jax.Array]:
+def locate(
+    plan: Plan, coords: jax.Array
+) -> tuple[list[Place], list[jax.Array], jax.Array]:
     """For `(P, D)` coordinates: each axis's places, the windows' corners, the lost."""
     skip = int(plan.slabs > 0)
     columns = range(skip, coords.shape[1])[:: -1 if plan.reverse else 1]
@@ -90,7 +92,7 @@ def locate(plan: Plan, coords: jax.Array) -> tuple[list[Place], jax.Array, jax.A
         slab = lax.stop_gradient(coords[:, 0])
         lost.append(~((slab >= 0) & (slab <= plan.slabs - 1)))
         starts.insert(0, jnp.where(lost[-1], 0, slab).astype(jnp.int32))
-    return places, jnp.stack(starts, axis=-1), functools.reduce(operator.or_, lost)
+    return places, starts, functools.reduce(operator.or_, lost)
 
 
 def groups(plan: Plan, unrolled: int) -> list[tuple[int, ...]]:

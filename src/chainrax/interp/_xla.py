@@ -16,6 +16,7 @@ from chainrax.interp._weights import groups, locate, weights
 
 # One gather for each tap fuses into one loop, but takes too long to compile for more.
 _MAX_GATHERS = 64
+_TRUSTED = "promise_in_bounds"
 
 
 def _total(terms: Iterable[jax.Array]) -> jax.Array:
@@ -44,101 +45,92 @@ def _extend(plan: Plan, data: jax.Array) -> jax.Array:
     return data
 
 
-def _corners(plan: Plan, starts: jax.Array, unrolled: int) -> Iterator[jax.Array]:
-    skip, rest = [0] * (plan.slabs > 0), [0] * (len(plan.axes) - unrolled)
-    for group in groups(plan, unrolled):
-        yield starts + np.array([[*skip, *group, *rest]], np.int32)
-
-
-def _window(plan: Plan, unrolled: int) -> tuple[int, ...]:
-    widths = [axis.width for axis in plan.axes[unrolled:]]
-    return (*[1] * (unrolled + (plan.slabs > 0)), *widths)
+def _window(plan: Plan) -> tuple[int, ...]:
+    return (*[1] * (plan.slabs > 0), *(axis.width for axis in plan.axes))
 
 
 def _gather_depth(plan: Plan) -> int:
-    is_small = math.prod(axis.width for axis in plan.axes) <= _MAX_GATHERS
-    return len(plan.axes) if is_small else 0
+    return len(plan.axes) if math.prod(_window(plan)) <= _MAX_GATHERS else 0
 
 
-def _taps(plan: Plan, data: jax.Array, starts: jax.Array) -> Iterator[jax.Array]:
-    """For each group its coefficients, of shape `(P, taps in the group, C)`."""
-    unrolled, extended = _gather_depth(plan), _extend(plan, data)
-    window, channels = _window(plan, unrolled), data.shape[-1]
-    if unrolled:
-        # One flat index is cheaper than one for each axis.
-        shape = extended.shape[:-1]
-        strides = [math.prod(shape[k + 1 :]) for k in range(len(shape))]
-        base = _total(starts[:, k] * stride for k, stride in enumerate(strides))
-        flat = extended.reshape(math.prod(shape), channels)
-        for group in groups(plan, unrolled):
-            index = base + sum(map(operator.mul, group[::-1], strides[::-1]))
-            yield flat.at[index].get(
-                mode="promise_in_bounds", wrap_negative_indices=False
-            )[:, None]
-        return
+def _indices(
+    plan: Plan, extended: jax.Array, starts: Any, unrolled: int
+) -> Iterator[jax.Array]:
+    """Each group's first pixel. One flat index is cheaper than one for each axis."""
+    shape = extended.shape[:-1]
+    strides = [math.prod(shape[k + 1 :]) for k in range(len(shape))]
+    base = _total(start * stride for start, stride in zip(starts, strides, strict=True))
+    for group in groups(plan, unrolled):
+        yield base + sum(map(operator.mul, group, strides[plan.slabs > 0 :]))
+
+
+def _weighted(
+    plan: Plan, data: jax.Array, starts: Any, by_group: list[jax.Array]
+) -> jax.Array:
+    """The weighted sum of each point's window, of shape `(P, C)`."""
+    extended, channels = _extend(plan, data), data.shape[-1]
+    if depth := _gather_depth(plan):
+        flat = _rows(extended)
+        return _total(
+            weight * flat.at[index].get(mode=_TRUSTED, wrap_negative_indices=False)
+            for weight, index in zip(
+                by_group, _indices(plan, extended, starts, depth), strict=True
+            )
+        )
+    window, (weight,) = _window(plan), by_group
     dims = tuple(range(len(window)))
     numbers = lax.GatherDimensionNumbers(tuple(range(1, len(window) + 2)), (), dims)
     taps = lax.gather(
-        extended, starts, numbers, (*window, channels), mode="promise_in_bounds"
+        extended, jnp.stack(starts, -1), numbers, (*window, channels), mode=_TRUSTED
     )
-    yield taps.reshape(len(starts), math.prod(window), channels)
+    return (weight[..., None] * taps.reshape(*weight.shape, channels)).sum(axis=1)
 
 
 def _value(
     plan: Plan, data: jax.Array, coords: jax.Array, fill: jax.Array
 ) -> jax.Array:
     places, starts, lost = locate(plan, coords)
-    pairs = zip(
-        weights(plan, places, _gather_depth(plan)),
-        _taps(plan, data, starts),
-        strict=True,
-    )
-    total = _total(weight[..., None] * taps for weight, taps in pairs).sum(axis=1)
+    total = _weighted(plan, data, starts, weights(plan, places, _gather_depth(plan)))
     return jnp.where(lost[:, None], fill, total)
 
 
-def _coords_gradient(
-    plan: Plan, data: jax.Array, coords: jax.Array, cotangent: jax.Array
+def _slope(
+    plan: Plan, data: jax.Array, coords: jax.Array, cotangent: jax.Array, column: int
 ) -> jax.Array:
+    """The gradient for one coordinate: a value once more, with other weights."""
+
+    def weights_at(coords: jax.Array) -> list[jax.Array]:
+        return weights(plan, locate(plan, coords)[0], _gather_depth(plan))
+
     _, starts, lost = locate(plan, coords)
-
-    def slopes(direction: jax.Array) -> list[jax.Array]:
-        def at(coords: jax.Array) -> list[jax.Array]:
-            return weights(plan, locate(plan, coords)[0], _gather_depth(plan))
-
-        along = jnp.zeros_like(coords) + direction[None]
-        return jax.jvp(at, (coords,), (along,))[1]
-
-    directions = jnp.eye(coords.shape[-1], dtype=coords.dtype)
-    pairs = zip(
-        jax.vmap(slopes, out_axes=1)(directions), _taps(plan, data, starts), strict=True
+    # No start is negative, so this changes none. It keeps XLA from seeing that the
+    # passes read the same taps, which it would then store, and not fuse.
+    starts[-1] = jnp.maximum(starts[-1], -1 - column)
+    along = (
+        jnp.zeros_like(coords) + np.eye(coords.shape[1], dtype=coords.dtype)[[column]]
     )
-    total = _total(slope[..., None] * taps[:, None] for slope, taps in pairs)
-    gradient = (total * cotangent[:, None, None]).sum(axis=(2, 3))
-    return jnp.where(lost[:, None], 0, gradient)
+    terms = cotangent * _weighted(
+        plan, data, starts, jax.jvp(weights_at, (coords,), (along,))[1]
+    )
+    # The selection also keeps the sum from pulling the products off their gathers.
+    return jnp.where(lost[:, None], 0, terms).sum(axis=1)
 
 
 def _data_gradient(
     plan: Plan, data: jax.Array, coords: jax.Array, cotangent: jax.Array
 ) -> jax.Array:
     places, starts, lost = locate(plan, coords)
-    unrolled = max(_gather_depth(plan) - 1, 0)
-    window = _window(plan, unrolled)
-    dims = tuple(range(len(window)))
-    numbers = lax.ScatterDimensionNumbers(tuple(range(1, len(window) + 2)), (), dims)
     extended, fold = jax.vjp(functools.partial(_extend, plan), data)
-    total = jnp.zeros_like(extended)
-    rows = zip(
-        weights(plan, places, unrolled), _corners(plan, starts, unrolled), strict=True
+    window, (weight,) = _window(plan), weights(plan, places, 0)
+    updates = jnp.where(lost[:, None, None], 0, weight[..., None] * cotangent[:, None])
+    dims = tuple(range(len(window)))
+    total = lax.scatter_add(
+        jnp.zeros_like(extended),
+        jnp.stack(starts, axis=-1),
+        updates.reshape(len(coords), *window, data.shape[-1]),
+        lax.ScatterDimensionNumbers(tuple(range(1, len(window) + 2)), (), dims),
+        mode=_TRUSTED,
     )
-    for weight, corner in rows:
-        update = jnp.where(
-            lost[:, None, None], 0, weight[..., None] * cotangent[:, None]
-        )
-        update = update.reshape(len(coords), *window, data.shape[-1])
-        total = lax.scatter_add(
-            total, corner, update, numbers, mode="promise_in_bounds"
-        )
     return fold(total)[0]
 
 
@@ -181,11 +173,10 @@ def pullback(
         operands = plan, data, _rows(coords), _rows(cotangent)
         gradients = [_data_gradient(*operands)] if wanted[0] else []
         if wanted[1]:
-            gradients.append(_coords_gradient(*operands).reshape(coords.shape))
+            slopes = [_slope(*operands, column) for column in range(coords.shape[-1])]
+            gradients.append(jnp.stack(slopes, axis=-1).reshape(coords.shape))
         return gradients
 
-    # Otherwise XLA shares the value's gathers with these, and stores every tap.
-    coords, cotangent = lax.optimization_barrier((coords, cotangent))
     return _over_batch(one, batch)(data, coords, cotangent)
 
 

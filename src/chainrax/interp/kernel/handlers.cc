@@ -7,6 +7,10 @@
 #include <thread>
 #include <vector>
 
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
 #include "kernel.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -212,6 +216,19 @@ void Prefilter(ffi::ThreadPool& pool, Numbers numbers, ffi::AnyBuffer input, T* 
   });
 }
 
+// A large result is often fresh memory, and faulting it in by small pages can take as
+// long as computing it. NumPy asks for huge pages from the same size on.
+void AdviseHugePages([[maybe_unused]] ffi::AnyBuffer buffer) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHuge = 2 << 20;
+  if (buffer.size_bytes() < 2 * kHuge) return;
+  const auto start = reinterpret_cast<uintptr_t>(buffer.untyped_data());
+  const uintptr_t first = DivideUp(start, kHuge) * kHuge;
+  const uintptr_t end = (start + buffer.size_bytes()) / kHuge * kHuge;
+  madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
+#endif
+}
+
 template <class Body>
 ffi::Error WithType(ffi::AnyBuffer buffer, const Body& body) {
   if (buffer.element_type() == ffi::F32) {
@@ -229,6 +246,7 @@ using Result = ffi::Result<ffi::AnyBuffer>;
 
 ffi::Error ValueCall(ffi::ThreadPool pool, Numbers plan, Buffer data, Buffer coords,
                      Buffer fill, Result values) {
+  AdviseHugePages(*values);
   return WithType(data, [&](auto zero) {
     using T = decltype(zero);
     Value(pool, Batch<T>(plan, data, coords), fill.typed_data<T>(), values->typed_data<T>());
@@ -238,6 +256,8 @@ ffi::Error ValueCall(ffi::ThreadPool pool, Numbers plan, Buffer data, Buffer coo
 // A gradient that is not wanted has an empty buffer.
 ffi::Error PullbackCall(ffi::ThreadPool pool, Numbers plan, Buffer data, Buffer coords,
                         Buffer cotangents, Result d_data, Result d_coords) {
+  AdviseHugePages(*d_data);
+  AdviseHugePages(*d_coords);
   return WithType(data, [&](auto zero) {
     using T = decltype(zero);
     const auto wanted = [](Result& r) { return r->element_count() ? r->typed_data<T>() : nullptr; };

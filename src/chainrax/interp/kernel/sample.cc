@@ -96,6 +96,8 @@ bool LocateBlock(const Plan<T>& plan, const Job<T>& job, const T* coords,
   return true;
 }
 
+constexpr int kStride = 8;
+
 // Neighbours overlap in part, and a load that straddles a recent store stalls. So the
 // scatter takes every eighth point, unless the channels alone fill whole vectors.
 template <class T, int D, int W>
@@ -107,6 +109,16 @@ void ListVisits(const Block<T, D, W>& block, int stride, Visits& visits) {
     is_visited[p] = (block.state[p] == 0) & (start > low) & (start < high);
   }
   int length = 0;
+  if (count == kBlock && stride == kStride) {
+    for (int first = 0; first < kStride; ++first) {
+      CHAINRAX_UNROLL
+      for (int k = 0; k < kBlock / kStride; ++k) {
+        visits.points[length] = first + k * kStride;
+        length += is_visited[first + k * kStride];
+      }
+    }
+    stride = 0;
+  }
   for (int first = 0; first < stride; ++first) {
     for (int p = first; p < count; p += stride) {
       visits.points[length] = p;
@@ -144,7 +156,11 @@ struct Loops {
     return {Kind::Values, Kind::Slopes, Kind::Scatter};
   }
   static Loops For(int channels) {
-    if (channels == 1) return Of<FewChannels<T, D, W, 1>>();
+    if constexpr (W == 2) {
+      if (channels == 1) return Of<Pairs<T, D>>();
+    } else {
+      if (channels == 1) return Of<FewChannels<T, D, W, 1>>();
+    }
     if constexpr (sizeof(T) == 4) {
       if (channels == 2) return Of<FewChannels<T, D, W, 2>>();
       if (channels == 4) return Of<FewChannels<T, D, W, 4>>();
@@ -153,6 +169,27 @@ struct Loops {
     return Of<ManyChannels<T, D, W>>();
   }
 };
+
+// The loops over a block come in bursts, which defeat the hardware's prefetcher.
+template <class T>
+CHAINRAX_INLINE void PrefetchStream(const T* array, int64_t first, int width) {
+  if (!array || width > 4) return;
+  const auto start = reinterpret_cast<uintptr_t>(array + first * width);
+  for (unsigned byte = 0; byte < kBlock * width * sizeof(T); byte += 64) {
+    __builtin_prefetch(reinterpret_cast<const void*>(start + byte));
+  }
+}
+
+// Under a smooth warp, the points to come read the rows just beyond these windows.
+template <class T, int D, int W>
+CHAINRAX_INLINE void PrefetchRows(const Block<T, D, W>& block, const T* array, int channels) {
+  if (!array || channels > 4) return;
+  const int64_t rows = int64_t{W + 1} * block.strides[0], least = 4 * kBlock * channels;
+  const auto ahead = reinterpret_cast<uintptr_t>(array) + sizeof(T) * (rows > least ? rows : least);
+  for (int p = 0; p < block.count; p += channels == 1 ? 8 : 4) {
+    __builtin_prefetch(reinterpret_cast<const void*>(ahead + sizeof(T) * block.offset[p]));
+  }
+}
 
 template <class T, int D, int W>
 void RunJob(const Plan<T>& plan, const Job<T>& job) {
@@ -169,7 +206,14 @@ void RunJob(const Plan<T>& plan, const Job<T>& job) {
 
   for (int64_t first = 0; first < job.points; first += kBlock) {
     const int count = block.count = Clamp<int64_t>(job.points - first, 0, kBlock);
+    PrefetchStream(job.cotangents, first, channels);
+    PrefetchStream(job.values, first, channels);
+    PrefetchStream(job.d_coords, first, columns);
     if (!LocateBlock(plan, job, job.coords + first * columns, block)) continue;
+    const bool reads = job.values || job.d_coords;
+    PrefetchRows(block, reads ? job.data : nullptr, channels);
+    PrefetchRows<T>(block, job.d_data, channels);
+    PrefetchStream(job.coords, first + count, columns);
     uint8_t flags[kBlock + 8];
     const int mask = job.values ? kLost | kUnusual : kUnusual;
     for (int p = 0; p < count; ++p) flags[p] = (block.state[p] & mask) != 0;
@@ -179,7 +223,7 @@ void RunJob(const Plan<T>& plan, const Job<T>& job) {
       loops.slopes(block, job.data, channels, job.cotangents + first * channels, slopes);
     }
     if (job.d_data) {
-      ListVisits(block, channels % 4 == 0 && channels > 4 ? 1 : 8, visits);
+      ListVisits(block, channels % 4 == 0 && channels > 4 ? 1 : kStride, visits);
       loops.scatter(block, visits, channels, job.cotangents + first * channels, job.d_data);
     }
     ForFlagged(flags, count, [&](int p) {

@@ -29,20 +29,20 @@ CHAINRAX_INLINE Pixel SumTaps(const Block<T, D, W>& block, const T* row, int cha
 
 // The points that a scatter visits, and the rows that it may touch.
 struct Visits {
-  uint8_t points[kBlock];
+  int points[kBlock];
   int count, first_row, end_row;
   bool is_banded;
 };
 
-template <class Row, class T, int D, int W>
-CHAINRAX_INLINE void AddToRows(const Block<T, D, W>& block, const Visits& visits, int p,
-                               const Row& row, T* window) {
+template <class RowAt, class T, int D, int W>
+CHAINRAX_INLINE void AddRows(const Block<T, D, W>& block, const Visits& visits, int p,
+                             const RowAt& row_at, T* window) {
   const int start = block.axes[0].start[p];
   const bool is_whole =
       !visits.is_banded || (start >= visits.first_row && start + W <= visits.end_row);
   const auto add = [&](int r) CHAINRAX_LAMBDA {
     T* target = window + block.RowOffset(r);
-    (Row::Load(target) + row * block.RowWeight(r, p)).Store(target);
+    (decltype(row_at(r))::Load(target) + row_at(r)).Store(target);
   };
   if (__builtin_expect(is_whole, 1)) {
     CHAINRAX_UNROLL
@@ -53,6 +53,13 @@ CHAINRAX_INLINE void AddToRows(const Block<T, D, W>& block, const Visits& visits
     const int index = start + (D == 2 ? r : r / W);
     if (index >= visits.first_row && index < visits.end_row) add(r);
   }
+}
+
+template <class Row, class T, int D, int W>
+CHAINRAX_INLINE void AddToRows(const Block<T, D, W>& block, const Visits& visits, int p,
+                               const Row& row, T* window) {
+  const auto weighted = [&](int r) CHAINRAX_LAMBDA { return row * block.RowWeight(r, p); };
+  AddRows(block, visits, p, weighted, window);
 }
 
 // Up to four channels: a row of a window is a few vectors. The rows are summed first,
@@ -147,6 +154,69 @@ struct FewChannels {
     CHAINRAX_UNROLL
     for (int tap = 0; tap < W; ++tap) sum += rows[p * kPitch + tap] * block.TapWeight(tap, p, by);
     return sum;
+  }
+};
+
+// Degree 1 on one channel: a row is too short for a vector, so rows are only copied, and
+// all arithmetic runs across the points.
+template <class T, int D>
+struct Pairs {
+  using Points = Block<T, D, 2>;
+  using Row = Run<T, 2>;
+  using Rows = T[Points::kRows][2 * kBlock];
+
+  static CHAINRAX_INLINE void Copy(const Points& block, const T* data, Rows& rows) {
+    for (int p = 0; p < block.count; ++p) {
+      CHAINRAX_UNROLL
+      for (int r = 0; r < block.kRows; ++r) {
+        Row::Load(data + block.offset[p] + block.RowOffset(r)).Store(rows[r] + 2 * p);
+      }
+    }
+  }
+
+  // The value if `by` is negative, and else the slope along that axis.
+  static CHAINRAX_INLINE T Sum(const Points& block, const Rows& rows, int p, int by) {
+    T sum = 0;
+    CHAINRAX_UNROLL
+    for (int r = 0; r < block.kRows; ++r) {
+      sum += block.RowWeight(r, p, by) * (rows[r][2 * p] * block.TapWeight(0, p, by) +
+                                          rows[r][2 * p + 1] * block.TapWeight(1, p, by));
+    }
+    return sum;
+  }
+
+  static void Values(const Points& __restrict block, const T* data, int, T* __restrict out) {
+    alignas(64) Rows rows;
+    Copy(block, data, rows);
+    for (int p = 0; p < block.count; ++p) out[p] = Sum(block, rows, p, -1);
+  }
+
+  static void Slopes(const Points& __restrict block, const T* data, int,
+                     const T* __restrict cotangents, T (*__restrict out)[kBlock]) {
+    alignas(64) Rows rows;
+    Copy(block, data, rows);
+    for (int p = 0; p < block.count; ++p) {
+      CHAINRAX_UNROLL
+      for (int by = 0; by < D; ++by) out[by][p] = cotangents[p] * Sum(block, rows, p, by);
+    }
+  }
+
+  static void Scatter(const Points& __restrict block, const Visits& __restrict visits, int,
+                      const T* __restrict cotangents, T* __restrict d_data) {
+    alignas(64) Rows rows;
+    for (int p = 0; p < block.count; ++p) {
+      CHAINRAX_UNROLL
+      for (int r = 0; r < block.kRows; ++r) {
+        const T share = cotangents[p] * block.RowWeight(r, p);
+        rows[r][2 * p] = share * block.TapWeight(0, p);
+        rows[r][2 * p + 1] = share * block.TapWeight(1, p);
+      }
+    }
+    for (int visit = 0; visit < visits.count; ++visit) {
+      const int p = visits.points[visit];
+      const auto row = [&](int r) CHAINRAX_LAMBDA { return Row::Load(rows[r] + 2 * p); };
+      AddRows(block, visits, p, row, d_data + block.offset[p]);
+    }
   }
 };
 
