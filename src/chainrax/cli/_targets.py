@@ -1,0 +1,132 @@
+"""From the targets on the command line to the functions that they name."""
+
+import functools
+import importlib
+import importlib.util
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from chainrax.check._discovery import find_rules
+from chainrax.check._report import first_line
+from chainrax.cli._errors import UsageError
+
+OWN = ("chainrax.interp", "chainrax.layers", "chainrax.regularizers")
+_SCRIPTS = ("__main__.py", "setup.py", "conftest.py")
+
+
+class Found(NamedTuple):
+    """A function, or else the reason why a module could not be searched."""
+
+    name: str
+    function: Any
+    problem: str = ""
+
+
+def find(target: str) -> Iterator[Found]:
+    """The rules in a target, or the one function that it names."""
+    source, colon, name = target.rpartition(":")
+    if not colon or Path(target).exists():
+        source, name = target, ""
+    if Path(source).is_dir() and not name:
+        yield from _in_folder(Path(source))
+        return
+    module = _load(source)
+    if name:
+        yield Found(f"{_label(module)}:{name}", _attribute(module, name))
+    elif hasattr(module, "__path__"):
+        for folder in module.__path__:
+            yield from _in_folder(Path(folder), module.__name__)
+    else:
+        yield from _in_module(module)
+
+
+def _label(module: ModuleType) -> str:
+    """The public part of a module's name."""
+    package, _, last = module.__name__.rpartition(".")
+    return (
+        package
+        if package.startswith("chainrax.") and last[0] == "_"
+        else module.__name__
+    )
+
+
+def _in_module(module: ModuleType) -> Iterator[Found]:
+    for name, rule in find_rules(module):
+        yield Found(f"{_label(module)}:{name}", rule)
+
+
+def _in_folder(folder: Path, package: str = "") -> Iterator[Found]:
+    """One module that fails to import does not hide the others."""
+    for path in sorted(folder.rglob("*.py")):
+        parts = path.relative_to(folder).with_suffix("").parts
+        if path.name in _SCRIPTS or any(
+            p[0] == "." or p == "site-packages" for p in parts
+        ):
+            continue
+        dotted = ".".join((package, *parts)).removesuffix(".__init__")
+        try:
+            yield from _in_module(_load(dotted if package else str(path)))
+        except UsageError as error:
+            yield Found(str(path), None, str(error))
+
+
+def _attribute(module: ModuleType, name: str) -> Any:
+    try:
+        function = functools.reduce(getattr, name.split("."), module)
+    except AttributeError:
+        function = None
+    if not callable(function):
+        known = [rule for rule, _ in find_rules(module)]
+        raise UsageError(
+            f"{module.__name__} has no function {name!r}. Its rules: {known}."
+        )
+    return function
+
+
+def _load(source: str) -> ModuleType:
+    path = Path(source)
+    is_path = source.endswith(".py") or len(path.parts) > 1
+    if is_path and not path.is_file():
+        raise UsageError(f"{source}: no such file.")
+    try:
+        if path.is_file():
+            return _load_file(path.resolve())
+        _search(Path.cwd())
+        return importlib.import_module(source)
+    except (Exception, SystemExit) as error:
+        raise UsageError(f"cannot import {source}: {first_line(error)}") from None
+
+
+def _search(folder: Path) -> None:
+    if str(folder) not in sys.path:
+        sys.path.insert(0, str(folder))
+
+
+def _load_file(path: Path) -> ModuleType:
+    """Import a file under its package's name, so that its own imports work."""
+    root = path.parent
+    while (root / "__init__.py").is_file():
+        root = root.parent
+    _search(root)
+    name = ".".join(path.relative_to(root).with_suffix("").parts).removesuffix(
+        ".__init__"
+    )
+    known = (
+        importlib.util.find_spec(name)
+        if all(map(str.isidentifier, name.split(".")))
+        else None
+    )
+    if known and known.origin and Path(known.origin).resolve() == path:
+        return importlib.import_module(name)
+    # The name is taken by another module, or is none that Python could import.
+    while name in sys.modules or known:
+        name, known = f"{name}_", None
+    spec = importlib.util.spec_from_file_location(name, path)
+    if spec is None or spec.loader is None:
+        raise ImportError("it is not a Python file")
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

@@ -1,0 +1,175 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import chainrax as cr
+from chainrax import test_rrule
+from chainrax.layers import Chain, Dense, astype
+from examples.l2_rule import make_chain, penalty
+from tests.check.gradient_cases import _rule
+
+X = np.float32([0.5, -1.5])
+
+
+def dense_rule(make_tangent, on=Dense):
+    f = cr.custom_rule(penalty.primal)
+    f.def_rrule(on=on)(lambda m: (f(m), lambda dy: (make_tangent(m, dy),)))
+    return f
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.float64])
+def test_a_penalty_on_a_dense_and_a_chain(dtype):
+    with jax.enable_x64(dtype == jnp.float64):
+        chain = astype(make_chain(), dtype)
+        test_rrule(penalty, chain)
+        test_rrule(penalty, chain[0])
+        with pytest.raises(AssertionError, match=r"args\[0\]\.weight .*factor of 2"):
+            test_rrule(
+                dense_rule(lambda m, dy: cr.Tangent(weight=dy * m.weight)), chain[0]
+            )
+
+
+@pytest.mark.parametrize(
+    ("kind", "tangent", "path", "fix"),
+    [
+        (Chain, [cr.Tangent(), cr.Tangent()], "args[0]", "Tangent(layers=[...])"),
+        (
+            Chain,
+            cr.Tangent(cr.Tangent(), cr.Tangent()),
+            "args[0]",
+            "Tangent(layers=[...])",
+        ),
+        (Dense, cr.Tangent(wieght=1.0), "args[0]", "Did you mean 'weight'"),
+        (Dense, cr.Tangent(weight=np.ones((2, 3))), "args[0].weight", "Transpose"),
+        (Dense, cr.Tangent(activation=1.0), "args[0].activation", "NoTangent()"),
+    ],
+)
+def test_a_malformed_tangent_is_a_finding(kind, tangent, path, fix):
+    model = make_chain() if kind is Chain else make_chain()[0]
+    (finding,) = cr.check_rrule(dense_rule(lambda m, dy: tangent, kind), model).findings
+    assert finding.path == path
+    assert fix in finding.message
+
+
+def kinds(report):
+    return [finding.kind for finding in report.findings]
+
+
+def sine(rrule=None, frule=None):
+    f = cr.custom_rule(jnp.sin)
+    if rrule:
+        f.def_rrule(rrule)
+    if frule:
+        f.def_frule(frule)
+    return f
+
+
+def right(x):
+    return jnp.sin(x), lambda dy: dy * jnp.cos(x)
+
+
+def on_host(x):
+    return jax.pure_callback(np.cos, x, x)
+
+
+@pytest.mark.parametrize(
+    ("f", "kind"),
+    [
+        (sine(), "unused"),
+        (sine(lambda x: (jnp.sin(x) + 1e-3, right(x)[1])), "value"),
+        (sine(lambda x: (jnp.sin(x), lambda dy: 1 / 0)), "crash"),
+        (sine(lambda x: (jnp.sin(x), lambda dy: dy * np.cos(x))), "jit"),
+        (sine(lambda x: (jnp.sin(x), lambda dy: dy * on_host(x))), "vmap"),
+        (sine(right, lambda p, t: (jnp.sin(p[0]), t[0])), "adjoint"),
+        (
+            sine(lambda x: (jnp.sin(x), lambda dy: jnp.clip(dy * jnp.cos(x), -5, 5))),
+            "nonlinear",
+        ),
+    ],
+)
+def test_the_contract(f, kind):
+    assert kinds(cr.check_rrule(f, X)) == [kind]
+
+
+def test_forward_mode():
+    cr.test_scalar(cr.scalar_rule(lambda y, x: jnp.cos(x))(jnp.sin), 2)
+    cr.test_scalar(cr.scalar_rule(lambda y, x: jnp.cos(x))(jnp.sin), 1 + 2j)
+    wrong = sine(right, lambda p, t: (jnp.sin(p[0]), -t[0] * jnp.cos(p[0])))
+    with pytest.raises(AssertionError, match="sign is wrong"):
+        cr.test_frule(wrong, X)
+
+
+def test_second_order():
+    stale = sine(
+        lambda x: (jnp.sin(x), lambda dy: dy * cr.ignore_derivatives(jnp.cos(x)))
+    )
+    assert cr.check_rrule(stale, X).ok
+    assert cr.check_rrule(sine(right), X, order=2).ok
+    assert "second order" in cr.check_rrule(stale, X, order=2).findings[0].message
+
+
+def test_options():
+    f = _rule(
+        lambda p: p["a"] * p["b"],
+        lambda p, g: (
+            {"a": g * p["b"], "b": g * p["a"] * jnp.array([1, 1.01], g.dtype)},
+        ),
+    )
+    point = {"a": X, "b": X}
+    assert not cr.check_rrule(f, point)
+    for options in [
+        {"fixed": ["args[0]['b']"]},
+        {"fixed": "*['b']"},
+        {"rtol": 0.02},
+        {"atol": 0.1},
+        {"cotangent": np.float32([1, 0])},
+        {"directions": (cr.Tangent(b=np.float32([1, 0])),)},
+    ]:
+        assert cr.check_rrule(f, point, **options), options
+    assert not cr.check_rrule(f, point, directions=(cr.Tangent(b=np.float32([0, 1])),))
+    assert cr.check_rrule(f, point, fixed=["args[0]"]).status == "inconclusive"
+    assert cr.check_rrule(lambda x, *, n: x**n, X, kwargs={"n": 3})
+    with pytest.raises(ValueError, match="matches no leaf"):
+        cr.check_rrule(f, point, fixed=["args[0].c"])
+
+
+def test_a_missing_derivative_is_noted():
+    f = cr.custom_rule(lambda a, b: a * b)
+    f.def_rrule(lambda a, b: (a * b, lambda dy: (dy * b, cr.not_implemented())))
+    report = cr.check_rrule(f, 1.0, 2.0)
+    assert report.ok
+    assert "args[1]" in report.notes[0]
+
+
+def test_a_function_that_cannot_be_traced():
+    f = _rule(lambda x: x**2 if x > 0 else -x, lambda x, g: (2 * g * x,))
+    assert [cr.check_rrule(f, x).status for x in (1.0, -1.0)] == ["pass", "fail"]
+
+
+def test_a_callable_pytree_is_perturbed_too():
+    layer = Dense(jnp.ones((2, 1)), activation=_rule(jnp.sin, lambda x, g: (g,)))
+    assert [f.path for f in cr.check_rrule(layer, X).findings] == [
+        "self.weight",
+        "args[0]",
+    ]
+
+
+def test_the_configuration_is_left_alone():
+    cr.test_rrule(jnp.sin, X)
+    assert jnp.ones(1).dtype == jnp.float32
+    assert test_rrule.__test__ is False
+
+
+def test_rand_tangent_and_test_approx():
+    layer = make_chain()[0]
+    tangent = cr.rand_tangent(layer, seed=1)
+    cr.test_approx(tangent, cr.rand_tangent(layer, seed=1))
+    cr.test_approx(cr.Tangent(weight=cr.Thunk(lambda: layer.weight)), layer)
+    cr.test_approx(cr.ZeroTangent(), cr.zero_tangent(layer))
+    with pytest.raises(AssertionError, match=r"value\.bias at \[\d\] is 0"):
+        cr.test_approx(cr.Tangent(weight=tangent.weight), tangent)
+    with pytest.raises(AssertionError, match="has shape"):
+        cr.test_approx(jnp.ones(2), jnp.ones(3))
+    with pytest.raises(AssertionError, match="structure"):
+        cr.test_approx({"a": 1.0}, {"b": 1.0})

@@ -1,0 +1,128 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import chainrax as cr
+from tests.check import gradient_cases, hard_cases
+from tests.check.gradient_cases import _rule
+
+
+def check(case, seed=0):
+    with jax.enable_x64(case.x64):
+        return cr.check_rrule(case.fn, *case.make_args(), seed=seed)
+
+
+@pytest.mark.parametrize(
+    ("case", "seeds"),
+    [pytest.param(case, 5, id=case.name) for case in gradient_cases.CASES]
+    + [pytest.param(case, 1, id=case.name) for case in hard_cases.CASES],
+)
+def test_the_verdict_and_the_path(case, seeds):
+    for seed in range(seeds):
+        report = check(case, seed)
+        assert report.status == ("pass" if case.correct else "fail"), report
+        assert case.correct or report.findings[0].path == case.where
+
+
+@pytest.mark.parametrize(
+    ("name", "words", "index"),
+    [
+        ("weight_penalty_without_two", "a factor of 2", None),
+        ("quotient_denominator_sign", "sign is wrong", None),
+        ("log_cosh_loss_ignores_cotangent", "ignores its cotangent", None),
+        ("square_matvec_not_transposed", "transpose", None),
+        ("log_determinant_wrong", "transpose of the true", None),
+        ("polar_angle_swapped", "swapped with that of args[1]", None),
+        ("squared_modulus_without_conjugate", "conjugate", None),
+        ("fourier_transform_wrong", "ChainRules and PyTorch", None),
+        ("moments_ignore_variance", "ignores output[1]", None),
+        ("faint_signal_zero_gradient", "all zeros", None),
+        ("guarded_sqrt_masks_too_early", "NaN", (2,)),
+        ("one_in_many_wrong", "1 differ", (77_777,)),
+        ("one_in_a_sum_wrong", "1 differ", (31_337,)),
+    ],
+)
+def test_diagnosis_and_location(name, words, index):
+    (case,) = (c for c in gradient_cases.CASES + hard_cases.CASES if c.name == name)
+    finding = check(case).findings[0]
+    assert words in finding.message
+    assert index is None or finding.index == index
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_planted_faults_are_found(seed):
+    rng = np.random.default_rng(seed)
+    activation = [jnp.tanh, jax.nn.gelu, jnp.sin, jax.nn.softmax][seed % 4]
+    sizes = rng.integers(2, 30, 2)
+    scale = 10.0 ** rng.integers(-6, 7)
+    params = {
+        "w": rng.standard_normal(sizes, "f4") / 4,
+        "x": rng.standard_normal(sizes[1], "f4"),
+    }
+    name = "wx"[rng.integers(2)]
+    index = tuple(int(rng.integers(n)) for n in params[name].shape)
+
+    def primal(p):
+        return scale * activation(p["w"] @ p["x"])
+
+    def with_fault(size):
+        def pullback(p, dy):
+            (gradient,) = jax.vjp(primal, p)[1](dy)
+            return (
+                {**gradient, name: gradient[name].at[index].add(size * scale * dy[0])},
+            )
+
+        return _rule(primal, pullback)
+
+    assert cr.check_rrule(with_fault(0.0), params, seed=seed).ok
+    (finding,) = cr.check_rrule(with_fault(0.01), params, seed=seed).findings
+    assert (finding.path, finding.index) == (f"args[0]['{name}']", index)
+
+
+def noisy(x):
+    def on_host(x):
+        seed = np.frombuffer(np.float64(x).tobytes(), np.uint32)
+        return (x + np.random.default_rng(seed).normal(0, 30, x.shape)).astype(x.dtype)
+
+    return jax.pure_callback(on_host, x, x, vmap_method="sequential")
+
+
+@pytest.mark.parametrize(
+    ("f", "x", "kind"),
+    [
+        (jnp.abs, [0.0, 1.0], "kink"),
+        (jax.nn.relu, [1.0, 0.0], "kink"),
+        (jax.nn.relu, np.arange(-200.0, 200), "kink"),
+        (jnp.max, [3.0, 3.0], "kink"),
+        (lambda x: jnp.clip(x**2, 0, 4), [2.0], "kink"),
+        (jnp.floor, [2.0], "jump"),
+        (jnp.sign, [0.0], "jump"),
+        (jnp.sqrt, [0.0], "domain"),
+        (jnp.log, [-1.0], "domain"),
+        (jnp.argmax, [1.0], "untested"),
+        (_rule(noisy, lambda x, g: (g,)), [1.0], "noise"),
+    ],
+)
+def test_what_cannot_be_tested_is_inconclusive(f, x, kind):
+    report = cr.check_rrule(f, jnp.array(x))
+    assert (report.status, report.ok, report.findings[0].kind) == (
+        "inconclusive",
+        False,
+        kind,
+    )
+
+
+def test_a_kink_excuses_no_slope_beyond_both_sides():
+    f = _rule(lambda x: jnp.abs(x), lambda x, g: (50 * g,))
+    assert cr.check_rrule(f, jnp.zeros(1)).status == "fail"
+
+
+def test_a_solver_that_a_step_keeps_from_converging_does_not_hang():
+    def solve(a):
+        return hard_cases.iterate(lambda z: 1 - a * z, 0 * a, 1e-6)
+
+    assert (
+        cr.check_rrule(_rule(solve, lambda a, g: (-g,)), jnp.array(0.95)).status
+        == "fail"
+    )

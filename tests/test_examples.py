@@ -1,0 +1,107 @@
+import gzip
+import os
+import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from examples import digits
+
+ROOT = Path(__file__).parents[1]
+
+
+def start(script, *arguments):
+    command = [sys.executable, ROOT / "examples" / script, *arguments]
+    return subprocess.Popen(
+        command,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        env=os.environ | {"JAX_PLATFORMS": "cpu"},
+    )
+
+
+def finish(process):
+    try:
+        output, _ = process.communicate(timeout=240)
+    finally:
+        process.kill()
+    assert process.returncode == 0, output
+    return output
+
+
+@pytest.mark.parametrize(
+    ("script", "pattern"),
+    [
+        ("custom_layer.py", r"step 30: loss 0\."),
+        (
+            "comprehension.py",
+            r"integers have no gradient.*Gradients:.*first NaN from div",
+        ),
+        ("precision.py", r"is strict.*float32 to float64.*dead relu.*moved by 0\.0\n"),
+        ("l2_rule.py", r": pass.*: pass"),
+        ("scipy_rule.py", r": pass.*diagonal: (\[.*\])\nSciPy's: +\1"),
+    ],
+)
+def test_scripts(script, pattern):
+    assert re.search(pattern, finish(start(script)), re.DOTALL)
+
+
+def test_the_transformer_learns_and_draws(tmp_path):
+    output = finish(
+        start("spatial_transformer.py", "--steps", "200", "--out", tmp_path)
+    )
+    assert float(re.search(r"with the transformer: ([\d.]+)%", output)[1]) < 65
+    assert sorted(os.listdir(tmp_path)) == ["learning_curve.png", "rectified.png"]
+
+
+def test_two_processes_give_the_single_device_result():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    processes = [
+        start("sharded_training.py", "--coordinator", address, "--process", n)
+        for n in "01"
+    ]
+    for output in map(finish, processes):
+        one, four = map(
+            float,
+            re.search(
+                r"one device: loss (\S+).*4 devices: loss (\S+)", output, re.DOTALL
+            ).groups(),
+        )
+        assert four == pytest.approx(one, rel=1e-2)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    header = bytes([0, 0, 8, 3]) + np.array([20, 28, 28], ">u4").tobytes()
+    images = gzip.compress(header + bytes([255]) * (20 * 784))
+    (tmp_path / "train-images-idx3-ubyte.gz").write_bytes(images)
+    labels = bytes([0, 0, 8, 1, 0, 0, 0, 20, *range(10), *range(10)])
+    (tmp_path / "train-labels.idx1-ubyte").write_bytes(labels)
+    return tmp_path
+
+
+def test_idx_files_gzipped_or_not(folder):
+    train, test = digits.load(folder)
+    assert (train.images.shape, train.images.min(), test.labels.tolist()) == (
+        (18, 28, 28, 1),
+        1,
+        [0, 1],
+    )
+
+
+@pytest.mark.parametrize(
+    "name", ["train-images-idx3-ubyte.gz", "train-labels.idx1-ubyte"]
+)
+@pytest.mark.parametrize("keep", [None, 0, 6, -5])
+def test_a_missing_or_cut_file_is_named(folder, name, keep):
+    path = folder / name
+    path.unlink() if keep is None else path.write_bytes(path.read_bytes()[:keep])
+    with pytest.raises(digits.DataError, match=name[:12]):
+        digits.load(folder)
