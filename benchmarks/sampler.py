@@ -134,7 +134,8 @@ def summarise(rows: list[dict[str, Any]]) -> dict[str, str]:
             t[peer] / t[ours] for t in cases.values() if ours in t and peer in t
         ]:
             summary[f"{ours} over {peer}"] = (
-                f"least {min(gains):.2f}, geometric mean {statistics.geometric_mean(gains):.2f}"
+                f"least {min(gains):.2f}, "
+                f"geometric mean {statistics.geometric_mean(gains):.2f}"
             )
     return summary
 

@@ -7,6 +7,8 @@ import chainrax as cr
 from tests.check import gradient_cases, hard_cases
 from tests.check.gradient_cases import _rule
 
+pytestmark = pytest.mark.usefixtures("standard_promotion")
+
 
 def check(case, seed=0):
     with jax.enable_x64(case.x64):

@@ -28,7 +28,10 @@ crashing.def_example(lambda: (1.0,))
 @jax.custom_vjp
 def stock(x, y):
     return y * jnp.log(x)
-stock.defvjp(lambda x, y: (stock(x, y), (x, y)), lambda r, g: (g * r[1] / r[0], g * jnp.log(r[0])))
+stock.defvjp(
+    lambda x, y: (stock(x, y), (x, y)),
+    lambda r, g: (g * r[1] / r[0], g * jnp.log(r[0])),
+)
 """
 
 

@@ -69,7 +69,7 @@ def test_a_custom_layer_has_constants():
     assert (gradient.scale, gradient.exponent) == (27, 3)
 
 
-def test_frozen_layers_hold_still_under_weight_decay():
+def test_frozen_layers_hold_still_under_weight_decay(standard_promotion):
     model = build()
     model = model.set(0, freeze(model[0]))
     gradient = jax.grad(lambda m: m(X).sum())(model)

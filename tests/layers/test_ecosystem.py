@@ -11,7 +11,7 @@ import orbax.checkpoint as ocp
 import pytest
 from flax import nnx
 
-from chainrax.layers import Chain, Dense, Linen
+from chainrax.layers import Chain, Dense, Linen, to_nnx
 from chainrax.regularizers import l2
 
 KEY = jax.random.key(0)
@@ -77,11 +77,11 @@ def test_their_layers_in_a_chain(make):
 def test_our_layers_in_nnx():
     class Model(nnx.Module):
         def __init__(self):
-            self.ours = nnx.Param(ours())
+            self.ours = to_nnx(ours())
             self.head = nnx.Linear(3, 3, rngs=nnx.Rngs(0))
 
         def __call__(self, x):
-            return self.head(self.ours.get_value()(x))
+            return self.head(self.ours(x))
 
     model = Model()
     optimizer = nnx.Optimizer(model, optax.adam(0.03), wrt=nnx.Param)
@@ -94,7 +94,7 @@ def test_our_layers_in_nnx():
 
     losses = [step(model, optimizer) for _ in range(40)]
     assert losses[-1] < 0.8 * losses[0]
-    assert model.ours.get_value()[0].bias.all()
+    assert model.ours.layer[0].bias.all()
 
 
 def test_our_layers_in_linen():

@@ -119,7 +119,7 @@ class Differences:
             reach = np.flatnonzero(~flat[:, k]).max(initial=-1) + 1
             if not usable[:, k].any():
                 trouble[k] = "domain"
-            elif _is_steady((np.abs(ups) + np.abs(downs))[2:, k], clear, flat[:, k]):
+            elif _is_jump((np.abs(ups) + np.abs(downs))[-5:, k], floors[-1, k]):
                 trouble[k] = "jump"
             elif _is_kink(gaps[:, k], clear, floors[:, k] / finest[:, 0], flat[:, k]):
                 trouble[k], best[k] = "kink", np.flatnonzero(clear)[-1]
@@ -170,12 +170,10 @@ def _noise(residuals: np.ndarray, informative: np.ndarray) -> np.ndarray:
     return bounds
 
 
-def _is_steady(series: np.ndarray, clear: np.ndarray, flat: np.ndarray) -> bool:
-    """Whether a quantity keeps its size down to the finest steps."""
-    tail = series[-5:]
-    if len(tail) < 5 or flat[-1] or not clear[-5:].all():
-        return False
-    return bool(np.ptp(tail) < 0.02 * np.abs(tail).max())
+def _is_jump(rises: np.ndarray, floor: float) -> bool:
+    """Whether the function's change keeps its size down to the finest steps."""
+    is_clear = len(rises) == 5 and rises.min() > 200 * floor
+    return bool(is_clear and np.ptp(rises) < 0.02 * rises.max())
 
 
 def _is_kink(

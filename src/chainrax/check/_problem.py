@@ -125,7 +125,7 @@ class Problem:
 
     def direction(self, tangents: Any) -> list[np.ndarray]:
         """One tangent per argument, as one flat array for each leaf."""
-        parts = [None] * (len(self._all) - len(jax.tree.leaves(self._args)))
+        parts: list[Any] = [None] * (len(self._all) - len(jax.tree.leaves(self._args)))
         parts += dense_parts(self._args, tangents)
         return [
             np.zeros_like(leaf.values) if parts[place] is None else parts[place]

@@ -94,7 +94,8 @@ class Run:
 
     def _evaluate(self) -> None:
         """Call the function. An error here is the caller's, not the rule's."""
-        problem, skeleton = self._problem, []
+        problem = self._problem
+        skeleton: list[Any] = []
 
         def evaluate(floats: Sequence[Any]) -> list[Any]:
             value = problem.value(floats)

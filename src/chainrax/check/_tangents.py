@@ -111,14 +111,14 @@ def _compare(path: str, a: Any, b: Any, rtol: float | None, atol: float) -> None
     if _is_marker(a) or _is_marker(b):
         for keys, leaf in jax.tree.leaves_with_path(b if _is_marker(a) else a):
             if is_differentiable(leaf):
-                pair = (np.zeros_like(leaf), leaf)[:: 1 if _is_marker(a) else -1]
-                _compare_arrays(path + jax.tree_util.keystr(keys), *pair, rtol, atol)
+                x, y = (np.zeros_like(leaf), leaf)[:: 1 if _is_marker(a) else -1]
+                _compare_arrays(path + jax.tree_util.keystr(keys), x, y, rtol, atol)
         return
     left, right = (
         jax.tree.flatten_with_path(x, is_leaf=lambda node, x=x: node is not x)
         for x in (a, b)
     )
-    if left[1] != right[1]:
+    if left[1:] != right[1:]:
         raise AssertionError(
             f"test_approx: {path} has the structure {left[1]}, but expected {right[1]}."
         )

@@ -18,7 +18,7 @@ _STATUSES = (
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="chainrax",
-        description=chainrax.__doc__.splitlines()[0] if chainrax.__doc__ else None,
+        description="Check differentiation rules for JAX.",
     )
     parser.add_argument(
         "--version", action="version", version=f"chainrax {chainrax.__version__}"
@@ -34,7 +34,8 @@ def _parser() -> argparse.ArgumentParser:
         "targets",
         nargs="*",
         metavar="TARGET",
-        help="a file, folder, module or package, or MODULE:FUNCTION; by default chainrax's own rules",
+        help="a file, folder, module or package, or MODULE:FUNCTION; by default "
+        "chainrax's own rules",
     )
     check.add_argument(
         "--arg",
@@ -73,7 +74,8 @@ def _info() -> int:
     from chainrax.interp import backend_info
 
     print(
-        f"chainrax {chainrax.__version__}, JAX {jax.__version__}, Python {platform.python_version()}"
+        f"chainrax {chainrax.__version__}, JAX {jax.__version__}, "
+        f"Python {platform.python_version()}"
     )
     print(f"devices: {', '.join(map(str, jax.devices()))}")
     print(f"sampler back end on CPUs: {backend_info().name} ({backend_info().reason})")

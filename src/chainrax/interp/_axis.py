@@ -78,12 +78,14 @@ class Plan:
         slabs: If not 0, the data has one more leading axis of this length, which one
             more leading coordinate indexes. That stands for all `NoInterp` axes.
         reverse: Whether the coordinates come in the opposite order to the axes.
+        compact: Prefer a short XLA program to a quick one, for higher derivatives.
     """
 
     axes: tuple[Axis, ...]
     backend: str
     slabs: int = 0
     reverse: bool = False
+    compact: bool = False
 
     def __repr__(self) -> str:
         return f"{self.backend}:{'x'.join(str(axis.basis) for axis in self.axes)}"

@@ -4,6 +4,7 @@ The rules hang on a primitive, so that `vmap` is resolved before they run. Mappe
 points, a bare rule would make one gradient of the whole image for each point.
 """
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -67,7 +68,7 @@ def _define_example(degree: int, extrapolate: str, sizes: tuple[int, ...]) -> No
         rng = np.random.default_rng(degree)
         data = rng.standard_normal((2, *sizes, 2), np.float32)
         coords = rng.uniform(-1.5, 5.5, (2, 6, len(sizes))).astype(np.float32)
-        return data, coords, np.float32([0.5, -1])
+        return data, coords, np.array([0.5, -1], np.float32)
 
     axes = tuple(make_axis("sample", BSpline(degree), n, extrapolate) for n in sizes)
     sample.def_example(make_args, kwargs={"plan": Plan(axes, "auto"), "batch": 1})
@@ -98,6 +99,7 @@ def _pullback_jvp(
     primals: Sequence[Any], tangents: Sequence[Any], **params: Any
 ) -> Any:
     results = _pullback_p.bind(*primals, **params)
+    params["plan"] = dataclasses.replace(params["plan"], compact=True)
     by_xla = automatic(_xla.pullback, list(map(jax.typeof, results)), params)
     return results, jvp_of(by_xla, primals, as_arrays(tangents))[1]
 

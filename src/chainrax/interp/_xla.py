@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -14,8 +14,6 @@ from jax import lax
 from chainrax.interp._axis import Axis, Plan, coefficient
 from chainrax.interp._weights import groups, locate, weights
 
-# One gather for each tap fuses into one loop, but takes too long to compile for more.
-_MAX_GATHERS = 64
 _TRUSTED = "promise_in_bounds"
 
 
@@ -50,40 +48,38 @@ def _window(plan: Plan) -> tuple[int, ...]:
 
 
 def _gather_depth(plan: Plan) -> int:
-    return len(plan.axes) if math.prod(_window(plan)) <= _MAX_GATHERS else 0
+    """One gather for each tap fuses into one loop, but many take long to compile."""
+    is_heavy = plan.compact or any(axis.extrapolate == "line" for axis in plan.axes)
+    return len(plan.axes) if math.prod(_window(plan)) <= (9 if is_heavy else 64) else 0
 
 
 def _indices(
-    plan: Plan, extended: jax.Array, starts: Any, unrolled: int
-) -> Iterator[jax.Array]:
-    """Each group's first pixel. One flat index is cheaper than one for each axis."""
+    plan: Plan, extended: jax.Array, starts: Any
+) -> tuple[jax.Array, list[int]]:
+    """Each window's first pixel as one flat index, and each tap's offset from that."""
     shape = extended.shape[:-1]
     strides = [math.prod(shape[k + 1 :]) for k in range(len(shape))]
     base = _total(start * stride for start, stride in zip(starts, strides, strict=True))
-    for group in groups(plan, unrolled):
-        yield base + sum(map(operator.mul, group, strides[plan.slabs > 0 :]))
+    taps, steps = groups(plan, len(plan.axes)), strides[plan.slabs > 0 :]
+    return base, [sum(map(operator.mul, tap, steps)) for tap in taps]
 
 
 def _weighted(
     plan: Plan, data: jax.Array, starts: Any, by_group: list[jax.Array]
 ) -> jax.Array:
     """The weighted sum of each point's window, of shape `(P, C)`."""
-    extended, channels = _extend(plan, data), data.shape[-1]
-    if depth := _gather_depth(plan):
-        flat = _rows(extended)
-        return _total(
-            weight * flat.at[index].get(mode=_TRUSTED, wrap_negative_indices=False)
-            for weight, index in zip(
-                by_group, _indices(plan, extended, starts, depth), strict=True
-            )
-        )
-    window, (weight,) = _window(plan), by_group
-    dims = tuple(range(len(window)))
-    numbers = lax.GatherDimensionNumbers(tuple(range(1, len(window) + 2)), (), dims)
-    taps = lax.gather(
-        extended, jnp.stack(starts, -1), numbers, (*window, channels), mode=_TRUSTED
-    )
-    return (weight[..., None] * taps.reshape(*weight.shape, channels)).sum(axis=1)
+    extended = _extend(plan, data)
+    base, offsets = _indices(plan, extended, starts)
+
+    def taps(index: jax.Array) -> jax.Array:
+        return _rows(extended).at[index].get(mode=_TRUSTED, wrap_negative_indices=False)
+
+    if _gather_depth(plan):
+        pairs = zip(by_group, offsets, strict=True)
+        return _total(weight * taps(base + offset) for weight, offset in pairs)
+    (weight,) = by_group
+    index = base[:, None] + np.array([offsets], np.int32)
+    return (weight[..., None] * taps(index)).sum(axis=1)
 
 
 def _value(

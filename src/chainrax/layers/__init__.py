@@ -1,6 +1,6 @@
 """Layers: immutable pytrees that work under plain JAX transforms and Optax."""
 
-from chainrax.layers._adapters import Linen
+from chainrax.layers._adapters import Linen, to_nnx
 from chainrax.layers._chain import Chain
 from chainrax.layers._conv import Conv
 from chainrax.layers._dense import Dense, flatten
@@ -33,5 +33,6 @@ __all__ = [
     "frozen_mask",
     "load",
     "save",
+    "to_nnx",
     "unfreeze",
 ]

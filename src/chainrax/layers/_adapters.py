@@ -91,6 +91,22 @@ class Linen(Layer):
         return [("module", type(self.module)), ("params", self.params)]
 
 
+def to_nnx(layer: Layer) -> Any:
+    """A Flax NNX module that calls `layer`, and whose parameters NNX trains.
+
+    Its attribute `layer` gives the layer back, with the current parameters.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> from chainrax.layers import Dense, to_nnx
+        >>> to_nnx(Dense(jnp.ones((3, 2)))).layer
+        Dense(weight=float32[3,2], bias=None)  # 6 parameters
+    """
+    from chainrax.layers._nnx import NnxLayer
+
+    return NnxLayer(as_layer(layer, "to_nnx: the argument"))
+
+
 def as_layer(entry: Any, where: str) -> Any:
     """Make `entry` a pytree whose leaves are its parameters and nothing else."""
     if isinstance(entry, Layer | Static):

@@ -50,11 +50,11 @@ class Conv(Layer):
 
     weight: jax.Array
     bias: jax.Array | None = None
-    activation: Activation = constant(identity)
-    stride: Sizes = constant(1, kw_only=True)
-    padding: Padding = constant("valid", kw_only=True)
-    dilation: Sizes = constant(1, kw_only=True)
-    groups: int = constant(1, kw_only=True)
+    activation: Activation = constant(default=identity)
+    stride: Sizes = constant(default=1, kw_only=True)
+    padding: Padding = constant(default="valid", kw_only=True)
+    dilation: Sizes = constant(default=1, kw_only=True)
+    groups: int = constant(default=1, kw_only=True)
 
     @classmethod
     def init(

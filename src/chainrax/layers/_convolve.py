@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from chainrax.layers._window import Window, make_window
+from chainrax.layers._window import Window, batch_sharding, make_window
 from chainrax.rules import Thunk, custom_rule
 
 # Measured limits. Slices are unrolled, so the last two also bound the compile time.
@@ -33,15 +33,22 @@ def vendor_convolve(
 ) -> jax.Array:
     """XLA's own convolution, channels last."""
     axes = "DHW"[-len(window.shape) :]
-    return lax.conv_general_dilated(
-        x,
-        weight,
-        window.stride,
-        window.padding,
+    function = functools.partial(
+        lax.conv_general_dilated,
+        window_strides=window.stride,
+        padding=window.padding,
         rhs_dilation=window.dilation,
         dimension_numbers=(f"N{axes}C", f"{axes}IO", f"N{axes}C"),
         feature_group_count=groups,
     )
+    if (sharding := batch_sharding(x)) is None:
+        return function(x, weight)
+    # JAX cannot transpose a convolution on an explicit mesh.
+    with jax.sharding.use_abstract_mesh(sharding.mesh):
+        axes = sharding.mesh.explicit_axes
+        return jax.sharding.auto_axes(function, axes=axes, out_sharding=sharding)(
+            x, weight
+        )
 
 
 def slices_can_win(x: jax.Array, weight: jax.Array, window: Window) -> bool:

@@ -45,7 +45,7 @@ class Dense(Layer):
 
     weight: jax.Array
     bias: jax.Array | None = None
-    activation: Activation = constant(identity)
+    activation: Activation = constant(default=identity)
 
     @classmethod
     def init(

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import weakref
-from typing import Any, dataclass_transform
+from typing import Any, cast, dataclass_transform
 
 import jax
 import numpy as np
@@ -46,7 +46,7 @@ def constant(default: Any = dataclasses.MISSING, *, kw_only: bool = False) -> An
     )
 
 
-@dataclass_transform(frozen_default=True, field_specifiers=(constant, struct.field))
+@dataclass_transform(field_specifiers=(constant, struct.field))
 class Layer(struct.PyTreeNode, eq=False, repr=False):
     """An immutable pytree that can be called: the base class of all layers.
 
@@ -72,7 +72,7 @@ class Layer(struct.PyTreeNode, eq=False, repr=False):
         super().__init_subclass__(**{"eq": False, "repr": False, **kwargs})
 
     def __post_init__(self) -> None:
-        for name in _constant_names(type(self)):
+        for name in _constant_names(cast(Any, type(self))):
             value = getattr(self, name)
             settled = as_static(value, f"{type(self).__name__}.{name}")
             if settled is not value:
@@ -102,7 +102,7 @@ def _is_default(field: dataclasses.Field[Any], value: Any) -> bool:
 
 
 @functools.cache
-def _constant_names(cls: type[Layer]) -> tuple[str, ...]:
+def _constant_names(cls: Any) -> tuple[str, ...]:
     fields = dataclasses.fields(cls)
     return tuple(f.name for f in fields if not f.metadata.get("pytree_node", True))
 

@@ -17,6 +17,7 @@ from chainrax.layers._window import (
     Sizes,
     Window,
     as_batch,
+    batch_sharding,
     make_window,
     per_axis,
 )
@@ -28,8 +29,8 @@ _MAX_TAPS = 32
 
 class _Pool(Layer):
     window: Sizes = constant()
-    stride: Sizes | None = constant(None, kw_only=True)
-    padding: Padding = constant("valid", kw_only=True)
+    stride: Sizes | None = constant(default=None, kw_only=True)
+    padding: Padding = constant(default="valid", kw_only=True)
 
     def _pool(self, x: jax.Array, window: Window) -> jax.Array:
         raise NotImplementedError
@@ -145,9 +146,10 @@ def _tile(dy: jax.Array, winner: jax.Array, window: Window) -> jax.Array:
     )
     covered = [n * k for n, k in zip(window.out, window.shape, strict=True)]
     rest = [(0, n - m) for n, m in zip(window.spatial, covered, strict=True)]
-    return jnp.pad(
-        tiles.reshape(len(dy), *covered, dy.shape[-1]), [(0, 0), *rest, (0, 0)]
+    merged = jnp.reshape(
+        tiles, (len(dy), *covered, dy.shape[-1]), out_sharding=batch_sharding(dy)
     )
+    return jnp.pad(merged, [(0, 0), *rest, (0, 0)])
 
 
 @max_pool.def_frule

@@ -159,7 +159,7 @@ class _Identity:
         return id(self.value)
 
 
-def _fingerprint(value: Any, parents: tuple[int, ...]) -> Hashable:
+def _fingerprint(value: Any, parents: tuple[int, ...]) -> Any:
     """A hashable stand-in that is equal only for values that behave alike."""
     if id(value) in parents:
         return "cycle", parents.index(id(value))

@@ -147,8 +147,11 @@ def _read(where: str, content: bytes) -> dict[str, np.ndarray]:
         spoilt = [
             n for n in {**leaves, **checksums} if _checksum(leaves[n]) != checksums[n]
         ]
+        is_ours = kind == "chainrax" and version >= 1
     except Exception:
-        raise ValueError(f"{damaged}. Use another copy.") from None
+        is_ours = False
+    if not is_ours:
+        raise ValueError(f"{damaged}. Use another copy.")
     if is_newer:
         raise ValueError(
             f"{where} has format version {version}, but this chainrax reads up to "
@@ -176,6 +179,6 @@ def _restore(where: str, array: np.ndarray, like: Any) -> Any:
     if isinstance(like, np.ndarray | np.generic):
         return array.copy()
     if _is_key(like):
-        return jax.random.wrap_key_data(array, dtype=like.dtype)
+        return jax.random.wrap_key_data(jnp.asarray(array), dtype=like.dtype)
     is_placed = isinstance(like, jax.Array) and like.committed
     return jax.device_put(array, like.sharding) if is_placed else jnp.asarray(array)

@@ -57,15 +57,15 @@ class SpatialTransformer(Layer):
     """
 
     localizer: Any
-    transform: Warp | str = constant(Affine(), kw_only=True)
-    out_shape: tuple[int, ...] | None = constant(None, kw_only=True)
-    degree: int = constant(2, kw_only=True)
-    boundary: str | None = constant(None, kw_only=True)
-    grid: str = constant("on_cell", kw_only=True)
-    extrapolate: str = constant("fill", kw_only=True)
-    fill: float = constant(0.0, kw_only=True)
-    prefilter: bool = constant(True, kw_only=True)
-    backend: str = constant("auto", kw_only=True)
+    transform: Warp | str = constant(default=Affine(), kw_only=True)
+    out_shape: tuple[int, ...] | None = constant(default=None, kw_only=True)
+    degree: int = constant(default=2, kw_only=True)
+    boundary: str | None = constant(default=None, kw_only=True)
+    grid: str = constant(default="on_cell", kw_only=True)
+    extrapolate: str = constant(default="fill", kw_only=True)
+    fill: float = constant(default=0.0, kw_only=True)
+    prefilter: bool = constant(default=True, kw_only=True)
+    backend: str = constant(default="auto", kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -154,3 +154,11 @@ def as_batch(x: jax.Array, rank: int, where: str) -> tuple[jax.Array, tuple[int,
         )
     batch = x.shape[: -rank - 1]
     return x.reshape(math.prod(batch), *x.shape[-rank - 1 :]), batch
+
+
+def batch_sharding(x: jax.Array) -> Any:
+    """On an explicit mesh, the sharding of the batch axis alone. Else None."""
+    sharding = jax.typeof(x).sharding
+    if not sharding.mesh.explicit_axes:
+        return None
+    return sharding.update(spec=jax.P(sharding.spec[0]))

@@ -101,9 +101,9 @@ def _of_differences(
     return Penalty(selected(where, field, biases=True, **selection), value, slope)
 
 
-for _function, _make in [
-    (total_variation, _total_variation),
-    (bending_energy, _bending_energy),
-]:
-    define_rules(_function, _make)
-    _function.def_example(lambda: (jax.random.normal(jax.random.key(0), (1, 4, 3, 2)),))
+def _example() -> tuple[jax.Array]:
+    return (jax.random.normal(jax.random.key(0), (1, 4, 3, 2)),)
+
+
+define_rules(total_variation, _total_variation, _example)
+define_rules(bending_energy, _bending_energy, _example)

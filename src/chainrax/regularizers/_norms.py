@@ -155,11 +155,7 @@ def _example() -> tuple[Any]:
     return ({"weight": weight, "bias": weight[0], "activation": jnp.tanh},)
 
 
-for _function, _make in [
-    (l2, _l2),
-    (l1, _l1),
-    (elastic_net, _elastic_net),
-    (group_lasso, _group_lasso),
-]:
-    define_rules(_function, _make)
-    _function.def_example(_example)
+define_rules(l2, _l2, _example)
+define_rules(l1, _l1, _example)
+define_rules(elastic_net, _elastic_net, _example)
+define_rules(group_lasso, _group_lasso, _example)

@@ -41,7 +41,9 @@ def _sum(terms: Iterable[jax.Array]) -> jax.Array:
 
 
 def define_rules(
-    function: CustomRule[..., jax.Array], make: Callable[..., Penalty]
+    function: CustomRule[..., jax.Array],
+    make: Callable[..., Penalty],
+    example: Callable[[], Any],
 ) -> None:
     """Give `function(model, **options)` the rules of `make(model, **options)`."""
 
@@ -80,6 +82,7 @@ def define_rules(
 
     function.def_rrule(rrule)
     function.def_frule(frule, markers=True)
+    function.def_example(example)
 
 
 def squared(x: jax.Array) -> jax.Array:

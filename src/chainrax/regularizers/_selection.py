@@ -49,7 +49,7 @@ def _is_bias(keys: Sequence[Any]) -> bool:
     names = [getattr(key, "name", getattr(key, "key", None)) for key in keys]
     # Linen's partitioning wraps a parameter in a box with this one field.
     names = [name for name in names if isinstance(name, str) and name != "value"]
-    return bool(names and _BIAS.fullmatch(names[-1]))
+    return bool(names and _BIAS.fullmatch(str(names[-1])))
 
 
 def _matches(where: str, option: str, patterns: Any, paths: list[str]) -> set[str]:

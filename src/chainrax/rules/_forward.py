@@ -27,7 +27,7 @@ def apply_forward(
             for t in tangents
         ]
         if all(tangent is None for tangent in given):
-            values: list[Any] = function(*primals)
+            values: Any = function(*primals)
             changes: list[Any] = [None] * len(values)
         elif rrule is not None:
             values, changes = _both_modes(call, rrule, frule, primals, given)
