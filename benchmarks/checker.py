@@ -16,7 +16,7 @@ import chainrax as cr
 from benchmarks import harness
 from chainrax.layers import Chain, Dense
 from chainrax.regularizers import l2
-from tests.check import gradient_cases, hard_cases
+from tests.check import gradient_cases, hard_cases, model_cases
 
 
 def by_chainrax(case: Any, args: Any) -> bool | None:
@@ -138,6 +138,7 @@ def main() -> None:
     for title, cases in [
         ("reference", gradient_cases.CASES),
         ("hard", hard_cases.CASES),
+        ("models", model_cases.CASES),
     ]:
         if options.k in title:
             rows += [score(title, cases, name, check) for name, check in checks.items()]

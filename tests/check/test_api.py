@@ -173,3 +173,13 @@ def test_rand_tangent_and_test_approx():
         cr.test_approx(jnp.ones(2), jnp.ones(3))
     with pytest.raises(AssertionError, match="structure"):
         cr.test_approx({"a": 1.0}, {"b": 1.0})
+
+
+def test_faults_that_lowering_forgives():
+    f = cr.custom_rule(lambda x, n: x * n)
+    f.def_rrule(lambda x, n: (f(x, n), lambda dy: (dy * n, dy * x)))
+    assert [(x.kind, x.path) for x in cr.check_rrule(f, 1.0, 2).findings] == [
+        ("constant", "args[1]")
+    ]
+    wrong = sine(right, lambda p, t: (jnp.cos(p[0]), t[0] * jnp.cos(p[0])))
+    assert kinds(cr.check_frule(wrong, X)) == ["value"]

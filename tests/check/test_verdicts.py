@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import chainrax as cr
-from tests.check import gradient_cases, hard_cases
+from tests.check import gradient_cases, hard_cases, model_cases
 from tests.check.gradient_cases import _rule
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
@@ -18,7 +18,10 @@ def check(case, seed=0):
 @pytest.mark.parametrize(
     ("case", "seeds"),
     [pytest.param(case, 5, id=case.name) for case in gradient_cases.CASES]
-    + [pytest.param(case, 1, id=case.name) for case in hard_cases.CASES],
+    + [
+        pytest.param(case, 1, id=case.name)
+        for case in hard_cases.CASES + model_cases.CASES
+    ],
 )
 def test_the_verdict_and_the_path(case, seeds):
     for seed in range(seeds):

@@ -257,3 +257,15 @@ HUGE = jax.ShapeDtypeStruct((1, 50_000, 50_000, 1), jnp.float32)
 def test_bad_input_is_explained(action, message):
     with pytest.raises((TypeError, ValueError), match=message):
         action()
+
+
+def test_sampling_can_be_transposed_in_its_data(backend):
+    f = functools.partial(interp.sample, coords=COORDS, backend=backend)
+    (transposed,) = jax.linear_transpose(f, IMAGES)(jnp.ones((2, 9, 2)))
+    np.testing.assert_allclose(transposed, gradients(IMAGES, COORDS)[0], atol=1e-5)
+
+
+def test_a_nan_that_no_point_takes_does_not_trip_debug_nans():
+    with jax.debug_nans(True):
+        chex.assert_tree_all_finite(gradients(IMAGES, COORDS, extrapolate="flat"))
+        assert jax.grad(interp.interpolate(jnp.arange(4.0)))(1.5) == pytest.approx(1)

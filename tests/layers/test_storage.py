@@ -102,3 +102,10 @@ def test_other_errors(path):
         save(path, object())
     with pytest.raises(FileNotFoundError, match="folder"):
         save(path.parent / "absent" / "file", state(0.0))
+
+
+def test_flax_serializes_a_chain_with_functions():
+    saved, fresh = (state(value)["model"] for value in (7.0, 0.0))
+    chex.assert_trees_all_equal(
+        serialization.from_bytes(fresh, serialization.to_bytes(saved)), saved
+    )

@@ -350,3 +350,8 @@ def test_gradient_and_frule_take_any_leaves():
 def test_gradient_explains_bad_calls(args, options, message):
     with pytest.raises(cr.RuleError, match=message):
         cr.gradient(lambda a, b: a * b, *args, **options)
+
+
+def test_a_pullback_may_leave_jit():
+    f = with_pullback(lambda x: x * x, lambda dy, x: 6 * dy * x)
+    assert jax.jit(lambda x: jax.vjp(f, x))(2.0)[1](1.0) == (12,)

@@ -53,6 +53,7 @@ def test_sparse_arithmetic_matches_dense(s, t, k):
         return np.array(list((dict.fromkeys("abc", 0.0) + tangent).values()))
 
     np.testing.assert_array_equal(dense(k * s - t), k * dense(s) - dense(t))
+    assert sum([s, t]) == t + s
     assert cr.dot(s, t) == dense(s) @ dense(t)
     assert (s == t) == np.array_equal(dense(s), dense(t))
 

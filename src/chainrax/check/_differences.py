@@ -16,11 +16,15 @@ _RESOLVED = 0.05
 
 
 class Ladder(NamedTuple):
-    """The range of steps along one direction. `unit` is the size of the point."""
+    """The range of steps along one direction.
+
+    `unit` is the size of the point, or a stand-in for it at the origin.
+    """
 
     unit: float
     largest: float
     smallest: float
+    is_origin: bool = False
 
     def steps(self) -> np.ndarray:
         """From coarse to fine. The ratio is irrational, to avoid aliasing."""
@@ -91,9 +95,10 @@ class Differences:
         level = _norms(squares, self._centre * moved if moved.any() else self._centre)
         return np.array(ups), np.array(downs), np.array(terms), level
 
-    def estimate(self, steps: np.ndarray, unit: float) -> Estimate:
+    def estimate(self, steps: np.ndarray, ladder: Ladder) -> Estimate:
         """The derivative from the best window among `steps`."""
         ups, downs, terms, level = self.sample(steps)
+        unit = ladder.unit
         h, ratio = steps[:, None], steps[0] / steps[1]
         fourth = _extrapolate((ups - downs) / (2 * h), ratio**2)
         values = _extrapolate(fourth, ratio**4)
@@ -103,7 +108,9 @@ class Differences:
         residuals = (np.abs(np.diff(fourth, axis=0)) + np.abs(gaps) / 2) * finest
         still = (ups == 0) & (downs == 0)
         flat = still[:-2] & still[1:-1] & still[2:]
-        floors = self._eps * (level + unit * np.nan_to_num(terms[2:]))
+        # Both the value and the moved point are rounded.
+        position = 0 if ladder.is_origin else unit
+        floors = self._eps * (level + position * np.nan_to_num(terms[2:]))
         usable = np.isfinite(residuals) & np.isfinite(values)
         noise = _noise(np.where(usable, residuals, 0), usable & ~flat)
         errors = np.where(usable, np.maximum(noise, floors) / finest, np.inf)

@@ -89,7 +89,7 @@ class Judge:
             # Far from the point, a solver may never stop.
             return Ladder(unit, max(unit, reach / 100) / 8, unit * finest)
         if unit == 0:
-            return Ladder(reach, reach / 2, reach * finest * 1e-6)
+            return Ladder(reach, reach / 2, reach * finest * 1e-6, is_origin=True)
         return Ladder(unit, max(unit, reach) / 2, max(unit * finest, 1e-300))
 
     def differences(self, direction: Direction) -> Differences:
@@ -121,7 +121,7 @@ class Judge:
     ) -> Trial:
         """A trial with the given steps, or the whole ladder."""
         steps = ladder.steps() if steps is None else steps
-        estimate = self.differences(direction).estimate(steps, ladder.unit)
+        estimate = self.differences(direction).estimate(steps, ladder)
         claim, noise = self.claims.slope(direction)
         rtol = self.rtol(direction.leaf)
         finite = np.nan_to_num(claim, posinf=0, neginf=0)

@@ -64,7 +64,7 @@ class Problem:
         kwargs: Mapping[str, Any],
         fixed: Sequence[str],
     ) -> None:
-        self.kwargs, self._args = kwargs, args
+        self.kwargs, self.args = kwargs, args
         self._replacement: Callable[[Sequence[Any]], Any] | None = None
         is_method = isinstance(f, types.MethodType)
         self._method = f.__func__ if isinstance(f, types.MethodType) else None
@@ -125,8 +125,8 @@ class Problem:
 
     def direction(self, tangents: Any) -> list[np.ndarray]:
         """One tangent per argument, as one flat array for each leaf."""
-        parts: list[Any] = [None] * (len(self._all) - len(jax.tree.leaves(self._args)))
-        parts += dense_parts(self._args, tangents)
+        parts: list[Any] = [None] * (len(self._all) - len(jax.tree.leaves(self.args)))
+        parts += dense_parts(self.args, tangents)
         return [
             np.zeros_like(leaf.values) if parts[place] is None else parts[place]
             for leaf, place in zip(self.leaves, self._places, strict=True)

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from chainrax.check import _contract
+from chainrax.check import _as_written, _contract
 from chainrax.check._claims import Claims, ForwardClaims, ReverseClaims
 from chainrax.check._diagnosis import Diagnosis
 from chainrax.check._judge import Judge, default_rtol
@@ -84,6 +84,21 @@ class Run:
             return self._stop("inconclusive", "untested", message)
         if self._check_as_given(np.isfinite(centre).all()):
             self._check_numbers()
+            self._check_as_written()
+
+    def _check_as_written(self) -> None:
+        rrule, frule = self._own_rules()
+        if self._reverse and rrule:
+            self._add(_as_written.check_constants(self._problem, rrule))
+        elif rrule and frule:
+            values = _as_written.frule_value(self._problem, frule) or []
+            if list(map(np.shape, values)) == list(map(np.shape, self.outputs)):
+                rtol = self._eps**0.5
+                self._add(
+                    _contract.check_value(
+                        self._output_paths, self.outputs, values, rtol
+                    )
+                )
 
     def _own_rules(self) -> tuple[Any, Any]:
         rule, args = self._problem.rule, self._problem.rule_args

@@ -10,6 +10,8 @@ import functools
 import math
 from typing import Literal, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from numpy.polynomial import Polynomial
 
@@ -79,6 +81,8 @@ class Plan:
             more leading coordinate indexes. That stands for all `NoInterp` axes.
         reverse: Whether the coordinates come in the opposite order to the axes.
         compact: Prefer a short XLA program to a quick one, for higher derivatives.
+        fixed_fill: "nan" or an infinity, to stand for the fill operand. As an array it
+            would trip `jax_debug_nans`, and as a number NaN would equal no other plan.
     """
 
     axes: tuple[Axis, ...]
@@ -86,6 +90,13 @@ class Plan:
     slabs: int = 0
     reverse: bool = False
     compact: bool = False
+    fixed_fill: str = ""
+
+    def fill(self, operand: jax.Array) -> jax.Array:
+        """The value of the points that are lost."""
+        if not self.fixed_fill:
+            return operand
+        return jnp.full_like(operand, float(self.fixed_fill))
 
     def __repr__(self) -> str:
         return f"{self.backend}:{'x'.join(str(axis.basis) for axis in self.axes)}"

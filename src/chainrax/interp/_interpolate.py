@@ -33,7 +33,7 @@ class Interpolant:
     Attributes:
         coefficients: The spline's coefficients. The `NoInterp` axes are merged into
             the first axis, and a channel axis comes last.
-        fill: The value outside, or None for NaN or an infinity.
+        fill: The value outside, or None if that is not finite or not used.
         origin: The coordinate of each interpolated axis's first sample, or None.
         spacing: The distance between its samples, or None.
         shape: The shape of the data.
@@ -48,8 +48,6 @@ class Interpolant:
     spec: tuple[BSpline | NoInterp, ...] = dataclasses.field(metadata=_STATIC)
     _recipe: Recipe = dataclasses.field(metadata=_STATIC)
     _dtype: Any = dataclasses.field(metadata=_STATIC)
-    # As a leaf, a NaN would spoil optimizers and checks. As a number it equals nothing.
-    _nonfinite: str = dataclasses.field(metadata=_STATIC)
 
     def __call__(self, *coords: ArrayLike) -> jax.Array:
         """The values, in the shape that the coordinates broadcast to."""
@@ -117,9 +115,7 @@ class Interpolant:
             points = jnp.where(finite, scaled, points * jnp.sign(spacing))
         if slab is not None:
             points = jnp.concatenate([slab[..., None], points], axis=-1)
-        fill = self.fill
-        if fill is None:
-            fill = jnp.asarray(float(self._nonfinite), points.dtype)
+        fill = jnp.zeros((), self._dtype) if self.fill is None else self.fill
         return self._recipe.evaluate(self.coefficients, points, fill, 0, self._dtype)[
             ..., 0
         ]
@@ -236,14 +232,18 @@ def interpolate(
         backend=backend,
         slabs=sum(slabs),
     )
-    dtype, checked = result_dtype(data), checked_fill(where, fill, result_dtype(data))
+    dtype = result_dtype(data)
+    if isinstance(fill, float) and not math.isfinite(fill):
+        # As a leaf, it would also spoil optimizers and checks.
+        plan = dataclasses.replace(
+            recipe.plan, fixed_fill=recipe.plan.fixed_fill or str(fill)
+        )
+        recipe, fill = dataclasses.replace(recipe, plan=plan), 0.0
+    checked = checked_fill(where, fill, dtype)
     arranged = data.transpose(*indexed, *smooth).reshape(*slabs, *sizes, 1)
     coefficients = _fit(recipe, arranged, checked)
-    is_nonfinite = isinstance(fill, float) and not math.isfinite(fill)
-    kept, nonfinite = (None, str(fill)) if is_nonfinite else (checked, "")
-    return Interpolant(
-        coefficients, kept, None, None, data.shape, spec, recipe, dtype, nonfinite
-    )
+    kept = None if recipe.plan.fixed_fill else checked
+    return Interpolant(coefficients, kept, None, None, data.shape, spec, recipe, dtype)
 
 
 _fit = jax.jit(Recipe.fit, static_argnums=0, inline=True)

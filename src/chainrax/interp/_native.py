@@ -57,7 +57,7 @@ def value(
 ) -> list[jax.Array]:
     """See `_xla.value`."""
     shape = (*coords.shape[:-1], data.shape[-1])
-    operands = _padded(plan, data), coords, fill
+    operands = _padded(plan, data), coords, plan.fill(fill)
     return _call("chainrax_value", operands, [shape], _encode(plan), batch)
 
 

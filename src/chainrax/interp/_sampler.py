@@ -95,6 +95,20 @@ def _value_jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -
     return [y], [dy]
 
 
+def _value_transpose(
+    cotangents: Sequence[Any], data: Any, coords: Any, fill: Any, **params: Any
+) -> list[Any]:
+    """Sampling is linear in the data, so a user's linear rule may contain it."""
+    if ad.is_undefined_primal(coords) or ad.is_undefined_primal(fill):
+        raise NotImplementedError("sample can be transposed only in its data.")
+    operands = (
+        ad.zeros_like_aval(data.aval),
+        coords,
+        ad.instantiate_zeros(cotangents[0]),
+    )
+    return [*_pullback_p.bind(*operands, **params, wanted=(True, False)), None, None]
+
+
 def _pullback_jvp(
     primals: Sequence[Any], tangents: Sequence[Any], **params: Any
 ) -> Any:
@@ -147,6 +161,7 @@ _pullback_p = define(
     "chainrax_sample_pullback", _xla.pullback, _native.pullback, _pullback_types
 )
 ad.primitive_jvps[_value_p] = _value_jvp
+ad.primitive_transposes[_value_p] = _value_transpose
 ad.primitive_jvps[_pullback_p] = _pullback_jvp
 for _primitive in (_value_p, _pullback_p):
     batching.fancy_primitive_batchers[_primitive] = functools.partial(

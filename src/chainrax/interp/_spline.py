@@ -49,6 +49,8 @@ def make_plan(
 ) -> Plan:
     """Check that the back end and the index type can do what is asked."""
     plan = Plan(tuple(axes), choice(where, "backend", backend, BACKENDS), slabs)
+    if not slabs and all(axis.extrapolate != "fill" for axis in axes):
+        plan = dataclasses.replace(plan, fixed_fill="nan")
     if backend == "native" and (obstacle := _native.obstacle(plan)):
         raise ValueError(
             f'{where}: backend="native" cannot run: {obstacle}. Use backend="auto".'
@@ -72,10 +74,14 @@ def check_batches(where: str, name: str, images: jax.Array, coords: jax.Array) -
             f"{where}: images must have shape (N, *spatial, C), but have shape "
             f"{images.shape}. Add a batch axis and a channel axis."
         )
-    if coords.ndim < 2 or coords.shape[-1] != rank or len(coords) != len(images):
+    if (
+        coords.ndim < 2
+        or coords.shape[-1] != rank
+        or coords.shape[0] != images.shape[0]
+    ):
         raise ValueError(
             f"{where}: for images of shape {images.shape}, which are (N, *spatial, C), "
-            f"{name} must have shape ({len(images)}, ..., {rank}), but has shape "
+            f"{name} must have shape ({images.shape[0]}, ..., {rank}), but has shape "
             f"{coords.shape}. Channels and coordinates go last."
         )
     if 0 in images.shape[1:-1]:
@@ -147,11 +153,8 @@ class Recipe:
                 *(self.evaluate(c, coords, f, batch, real) for c, f in halves)
             )
         coords = coords.astype(coefficients.dtype)
-        if (
-            all(axis.extrapolate != "fill" for axis in self.plan.axes)
-            and not self.plan.slabs
-        ):
-            fill = jnp.full((), jnp.nan, fill.dtype)
+        if self.plan.fixed_fill:
+            fill = jnp.zeros((), coefficients.dtype)
         if any(mode == "constant" for *_, mode in self.margins):
             coords = self._cut_at_the_samples(coords, fill)
         values = evaluate(coefficients, coords, fill, plan=self.plan, batch=batch)
@@ -170,8 +173,9 @@ class Recipe:
         low, high = jnp.expand_dims(
             jnp.array(bounds, coords.dtype).T, range(1, coords.ndim)
         )
-        is_cut = ~jnp.isfinite(fill) & ((coords < low) | (coords > high))
-        return jnp.where(is_cut, jnp.inf, coords)
+        is_hard = bool(self.plan.fixed_fill) | ~jnp.isfinite(fill)
+        is_cut = is_hard & ((coords < low) | (coords > high))
+        return jnp.where(is_cut, jnp.finfo(coords.dtype).max, coords)
 
 
 def make_recipe(

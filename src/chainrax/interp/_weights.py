@@ -118,7 +118,7 @@ def weights(plan: Plan, places: Sequence[Place], unrolled: int) -> list[jax.Arra
         window = jnp.ones_like(ts[0])[:, None]
         for taps in by_axis[unrolled:]:
             outer = window[:, :, None] * jnp.concatenate(taps, axis=1)[:, None, :]
-            window = outer.reshape(len(window), outer.shape[1] * outer.shape[2])
+            window = outer.reshape(window.shape[0], outer.shape[1] * outer.shape[2])
         return [
             functools.reduce(
                 operator.mul, map(operator.getitem, by_axis, group), window

@@ -87,7 +87,7 @@ def _value(
 ) -> jax.Array:
     places, starts, lost = locate(plan, coords)
     total = _weighted(plan, data, starts, weights(plan, places, _gather_depth(plan)))
-    return jnp.where(lost[:, None], fill, total)
+    return jnp.where(lost[:, None], plan.fill(fill), total)
 
 
 def _slope(
@@ -123,7 +123,7 @@ def _data_gradient(
     total = lax.scatter_add(
         jnp.zeros_like(extended),
         jnp.stack(starts, axis=-1),
-        updates.reshape(len(coords), *window, data.shape[-1]),
+        updates.reshape(coords.shape[0], *window, data.shape[-1]),
         lax.ScatterDimensionNumbers(tuple(range(1, len(window) + 2)), (), dims),
         mode=_TRUSTED,
     )

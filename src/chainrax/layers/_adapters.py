@@ -3,6 +3,7 @@
 from typing import Any, Self
 
 import jax
+from flax import serialization
 
 from chainrax.layers._foreign import find_state, is_instance
 from chainrax.layers._layer import Layer, as_static, constant
@@ -29,6 +30,9 @@ class Static:
 
     def __repr__(self) -> str:
         return getattr(self.value, "__name__", None) or repr(self.value)
+
+
+serialization.register_serialization_state(Static, lambda _: {}, lambda old, _: old)
 
 
 class Module(Layer):

@@ -35,9 +35,9 @@ def apply_reverse(call: Call, rule: Rule, operands: list[Any]) -> list[Any]:
 
 def _backward(pull: Partial, cotangents: Sequence[Any]) -> tuple[Any, ...]:
     floats = [
-        None if isinstance(cotangent, SymbolicZero) else cotangent
+        None if isinstance(cotangent, SymbolicZero) else jnp.asarray(cotangent)
         for cotangent in cotangents
-        if jnp.issubdtype(cotangent.dtype, jnp.inexact)
+        if jnp.issubdtype(getattr(cotangent, "dtype", type(cotangent)), jnp.inexact)
     ]
     return tuple(pull(floats))
 

@@ -86,6 +86,8 @@ class Tangent(Symbolic):
     def __add__(self, other: Any) -> Any:
         if isinstance(other, Symbolic):
             return _add(self, other)
+        if type(other) is int and other == 0:  # how `sum` starts
+            return self
         # The primal's module imports this one.
         from chainrax.rules._projection import add_to_primal
 
