@@ -175,6 +175,13 @@ def test_rand_tangent_and_test_approx():
         cr.test_approx({"a": 1.0}, {"b": 1.0})
 
 
+def test_an_overflow_in_the_users_precision():
+    f = _rule(lambda x: jnp.log(x), lambda x, g: (g * x * x / x**2 / x,))
+    g = _rule(lambda x: x, lambda x, g: (g * x * 8 / x / 8,))
+    assert kinds(cr.check_rrule(f, jnp.float16(900))) == ["nan"]
+    assert kinds(cr.check_rrule(g, jnp.float16(30_000))) == ["overflow"]
+
+
 def test_faults_that_lowering_forgives():
     f = cr.custom_rule(lambda x, n: x * n)
     f.def_rrule(lambda x, n: (f(x, n), lambda dy: (dy * n, dy * x)))

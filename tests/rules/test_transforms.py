@@ -98,7 +98,7 @@ def mapped(f):
 
 
 def sharded(f, axis_type=AxisType.Auto):
-    mesh = jax.make_mesh((4,), ("data",), axis_types=(axis_type,))
+    mesh = jax.make_mesh((4,), ("data",), (axis_type,), devices=jax.devices("cpu"))
 
     @jax.shard_map(mesh=mesh, in_specs=(P(), P("data")), out_specs=P())
     def loss(w, xs):
@@ -108,7 +108,9 @@ def sharded(f, axis_type=AxisType.Auto):
 
 
 def explicit(f):
-    with jax.set_mesh(mesh := jax.make_mesh((4,), ("data",))):
+    with jax.set_mesh(
+        mesh := jax.make_mesh((4,), ("data",), devices=jax.devices("cpu"))
+    ):
         xs = jax.device_put(XS, NamedSharding(mesh, P("data")))
         return jax.device_get(jax.jit(grad(mapped(f)))(W, xs))
 

@@ -63,6 +63,24 @@ def check_results(
             yield Finding("fail", "nan", path, message, tuple(map(int, places[0])))
 
 
+def check_precision(
+    paths: Sequence[str], results: Sequence[Any], precise: Sequence[np.ndarray]
+) -> Iterator[Finding | str]:
+    """Compare the rule in the user's precision with itself in double precision."""
+    for path, result, exact in zip(paths, results, precise, strict=True):
+        rounded, limit = to_host(result), float(jnp.finfo(result.dtype).max)
+        overflows = np.flatnonzero(np.isinf(rounded) & (np.abs(exact) < limit / 2))
+        if overflows.size:
+            message = (
+                f"the rule overflows in {result.dtype}, although its result, "
+                f"{number(exact[overflows[0]])}, fits. Reorder or widen its arithmetic."
+            )
+            index = tuple(map(int, np.unravel_index(overflows[0], result.shape)))
+            yield Finding("fail", "overflow", path, message, index)
+        elif 0.25 < _worst(rounded, exact)[1] < np.inf:
+            yield f"In {result.dtype}, rounding takes most of the result for {path}."
+
+
 def check_vmap(
     problem: Problem,
     mode: Mode,

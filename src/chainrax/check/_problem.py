@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from chainrax.rules import canonicalize, is_differentiable
+from chainrax.rules import CustomRule, canonicalize, is_differentiable
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,6 +113,14 @@ class Problem:
         other = copy.copy(self)
         other.rule, other._replacement = None, function
         return other
+
+    def own_rules(self) -> tuple[Any, Any]:
+        """The rrule and the frule, as written, if the function is a `custom_rule`."""
+        if not isinstance(self.rule, CustomRule):
+            return None, None
+        lookups = self.rule.rrule_for, self.rule.frule_for
+        rrule, frule = (find(*self.rule_args, **self.kwargs) for find in lookups)
+        return rrule, frule
 
     def own_path(self, path: str) -> str:
         """The leaf that a rule's error names, or "" if it is none of ours."""

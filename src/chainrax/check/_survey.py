@@ -9,6 +9,7 @@ from chainrax.check._claims import Direction
 from chainrax.check._differences import Ladder
 from chainrax.check._judge import Judge, Trial
 from chainrax.check._problem import Leaf
+from chainrax.check._report import Curve
 
 _CONFIRMATIONS = 2
 
@@ -123,6 +124,20 @@ class Survey:
             else:
                 low, gap = middle, gap - left
         return low
+
+    def slack_per_element(self) -> float:
+        """How well finite differences know one element of this leaf's gradient."""
+        slacks = [t.slack[0] / np.linalg.norm(t.direction.values) for t in self.trials]
+        return max(filter(np.isfinite, slacks), default=0.0)
+
+    def curve(self, verdicts: Sequence[Verdict]) -> Curve:
+        """The plain central differences of the worst trial, against the claim."""
+        trial = verdicts[0].trial if verdicts else self.trials[0]
+        steps = trial.ladder.steps()
+        ups, downs, *_ = self.judge.differences(trial.direction).sample(steps)
+        errors = np.abs((ups - downs)[:, 0] / (2 * steps) - trial.claim[0])
+        relative = errors / (trial.size[0] or 1)
+        return Curve(self.leaf.path, list(steps / trial.ladder.unit), list(relative))
 
     def verdicts(self, essential: int) -> list[Verdict]:
         """What went wrong in `trials`, the plainest fault first.

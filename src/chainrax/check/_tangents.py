@@ -30,6 +30,11 @@ def draw(rng: np.random.Generator, shape: tuple[int, ...], dtype: Any) -> np.nda
     return np.asarray(values).astype(dtype)
 
 
+def draw_like(rng: np.random.Generator, models: Any) -> list[np.ndarray]:
+    """A flat double-precision array for each of `models`, exact in its dtype."""
+    return [to_host(draw(rng, model.shape, model.dtype)) for model in models]
+
+
 def rand_tangent(primal: Any, *, seed: int = 0) -> Any:
     """A random tangent in the structure of `primal`, with `NoTangent()` for constants.
 

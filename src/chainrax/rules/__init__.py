@@ -1,10 +1,11 @@
 """Tangent types, projection, and rules that work under any transform."""
 
-from chainrax.rules._autodiff import frule, frule_via_ad, gradient, rrule, rrule_via_ad
+from chainrax.rules._autodiff import frule, frule_via_ad, rrule, rrule_via_ad
 from chainrax.rules._custom_rule import CustomRule, custom_rule
 from chainrax.rules._errors import RuleError
 from chainrax.rules._explain import explain
 from chainrax.rules._explanation import Explanation
+from chainrax.rules._gradient import gradient
 from chainrax.rules._helpers import ignore_derivatives, non_differentiable, scalar_rule
 from chainrax.rules._hooks import hook, show_gradient
 from chainrax.rules._leaves import is_differentiable

@@ -1,7 +1,10 @@
 """One call of a function with rules, reduced to flat lists of arrays for JAX."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import contextlib
+import contextvars
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +22,28 @@ from chainrax.rules._leaves import (
 )
 from chainrax.rules._signature import Arguments, Signature
 from chainrax.rules._staging import Program, stage
+
+
+class _Running(NamedTuple):
+    """A call whose rule is running, and may well call the function again."""
+
+    call: "Call"
+    operands: Sequence[Any]
+
+    def is_same(self, other: "Call", tracers: Sequence[Any]) -> bool:
+        mine, theirs = self.call.inputs, other.inputs
+        return (
+            self.call.primal is other.primal
+            and self.call.out_avals is not None
+            and list(map(jax.typeof, tracers)) == list(map(jax.typeof, self.operands))
+            and (mine.holes, mine.treedef) == (theirs.holes, theirs.treedef)
+            and all(map(operator.is_, mine.leaves, theirs.leaves))
+        )
+
+
+_running: contextvars.ContextVar[_Running | None] = contextvars.ContextVar(
+    "running", default=None
+)
 
 
 class Call:
@@ -57,6 +82,11 @@ class Call:
 
     def prepare(self, tracers: list[Any]) -> list[Any]:
         """Trace the function once, to learn its output and what it closes over."""
+        if (outer := _running.get()) and outer.is_same(self, tracers):
+            done = outer.call
+            self._program, self._constants = done._program, done._constants
+            self.outputs = done.outputs
+            return tracers
         try:
             self._program, constants = stage(
                 lambda *operands: self._run(operands), list(map(jax.typeof, tracers))
@@ -69,6 +99,15 @@ class Call:
             return tracers
         captured, self._constants = split(constants, is_tracer)
         return tracers + captured
+
+    @contextlib.contextmanager
+    def running(self, operands: Sequence[Any]) -> Iterator[None]:
+        """Let a rule's own call of the function reuse this call's trace."""
+        token = _running.set(_Running(self, operands))
+        try:
+            yield
+        finally:
+            _running.reset(token)
 
     @property
     def out_avals(self) -> list[Any] | None:

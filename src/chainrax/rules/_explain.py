@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
 from chainrax.rules import _modes, _sweep
-from chainrax.rules._autodiff import require_floats
 from chainrax.rules._call import Call
 from chainrax.rules._explanation import Cotangent, Explanation, Remark, Step
+from chainrax.rules._gradient import require_floats
 from chainrax.rules._leaves import is_differentiable, split
 from chainrax.rules._linear import LinearMap
 from chainrax.rules._staging import NEEDS_VALUES

@@ -136,9 +136,10 @@ class Forward:
         self._call, self._rule, self._operands = call, rule, operands
         self._wanted = call.wanted_leaves(perturbed)
         self._arguments = call.arguments(operands)
-        value, self._pullback = run_rrule(
-            call.name, call.signature, rule, self._arguments
-        )
+        with call.running(operands):
+            value, self._pullback = run_rrule(
+                call.name, call.signature, rule, self._arguments
+            )
         self.values = call.flatten_value(value, "rrule")
         floats = filter(is_differentiable, self.values)
         self.avals = [jax.typeof(value).to_ct_aval() for value in floats]

@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend import core
-from jax.interpreters import ad
+from jax.extend import core, linear_util
+from jax.interpreters import ad, partial_eval
 
 from chainrax.rules._leaves import (
     Skeleton,
@@ -24,6 +24,11 @@ NEEDS_VALUES = (
     jax.errors.NonConcreteBooleanIndexError,
 )
 """What tracing raises for code that runs only on concrete arrays."""
+
+
+_DEBUG_INFO = jax.api_util.debug_info("a rule", lambda: None, (), {})._replace(
+    func_src_info="chainrax", arg_names=None, result_paths=None
+)
 
 
 class Program:
@@ -54,16 +59,18 @@ def stage(
     function: Callable[..., Any], avals: Sequence[Any]
 ) -> tuple[Program, list[Any]]:
     """Trace `function`, and return its program and what it captured."""
-    trees = []
+    skeletons = []
 
-    # A fresh function each time, since JAX caches traces by identity.
     def flat(*inputs: Any) -> list[Any]:
         leaves, outputs = split(function(*inputs), is_numeric)
-        trees.append(outputs)
+        skeletons.append(outputs)
         return leaves
 
-    closed = jax.make_jaxpr(flat)(*avals)
-    return Program(_open(closed), trees[0]), list(closed.consts)
+    # Unlike make_jaxpr, this skips jit's machinery and its caches, which take as long
+    # as tracing a small rule.
+    wrapped = linear_util.wrap_init(flat, debug_info=_DEBUG_INFO)
+    jaxpr, _, constants = partial_eval.trace_to_jaxpr_dynamic(wrapped, avals)
+    return Program(_open(jaxpr), skeletons[0]), list(constants)
 
 
 def with_strong_zeros(
@@ -85,9 +92,8 @@ def with_strong_zeros(
     )
 
 
-def _open(closed: Any) -> Any:
+def _open(jaxpr: Any) -> Any:
     """A jaxpr that takes its constants as leading inputs, and so lets go of them."""
-    jaxpr = closed.jaxpr
     return core.Jaxpr(
         [],
         [*jaxpr.constvars, *jaxpr.invars],
@@ -163,7 +169,7 @@ def _step(
     if name == "jit" and _UNUSED in sources:
         inner = eqn.params["jaxpr"]
         fixed = [_FIXED] * len(inner.consts)
-        return _run(_open(inner), [*inner.consts, *values], fixed + sources)
+        return _run(_open(inner.jaxpr), [*inner.consts, *values], fixed + sources)
     joint = _FIXED
     for source in sources:
         joint |= source
