@@ -166,7 +166,7 @@ def test_constant_fields_take_only_zeros():
 
 def test_projection_casts_through_a_pytree():
     primal = {"half": jnp.ones(2, jnp.float16), "real": 1.0, "n": 3}
-    result = cr.ProjectTo(primal)(Tangent(half=jnp.ones(2), real=2 + 1j))
+    result = cr.ProjectTo(primal)(Tangent(half=jnp.ones(2), real=2 + 1j, n=1.0))
     assert (result["half"].dtype, result["real"], result["n"]) == (jnp.float16, 2, NO)
     assert cr.ProjectTo(primal)(ZERO) == ZERO
     assert isinstance(cr.ProjectTo(primal)(Thunk(never)), Thunk)

@@ -109,10 +109,20 @@ def missing_error(where: str, path: str, marker: NotImplementedTangent) -> RuleE
     )
 
 
-def project_leaves(where: str, primal: Any, tangent: Any, root: str) -> list[Any]:
-    """One marker or finished array for each leaf of `primal`."""
+def project_leaves(
+    where: str, primal: Any, tangent: Any, root: str, *, forgiving: bool = False
+) -> list[Any]:
+    """One marker or finished array for each leaf of `primal`.
+
+    If `forgiving`, the tangent of an integer or a function is dropped, not refused.
+    """
     aligned = Alignment(where)
     aligned.add(primal, tangent, root)
+    if forgiving:
+        pairs = zip(aligned.primals, aligned.tangents, strict=True)
+        aligned.tangents = [
+            part if is_differentiable(leaf) else None for leaf, part in pairs
+        ]
     return [
         cast(part, leaf, "", None) if is_numeric(part) else part
         for leaf, part in zip(aligned.primals, checked_leaves(aligned), strict=True)

@@ -19,9 +19,9 @@ from chainrax.rules._structure import Alignment
 class ProjectTo:
     """Map tangents into the tangent space of one primal, through a whole pytree.
 
-    The result is that of `canonicalize`, except that a bare marker passes through
-    and a thunk stays delayed. Every rule's tangents are projected like this already;
-    call it yourself to impose a `structure`.
+    The result is that of `canonicalize`, except that a bare marker passes through, a
+    thunk stays delayed, and an integer gets `NoTangent()` whatever it is given. Every
+    rule's tangents are cast like this already; call it to impose a `structure`.
 
     Args:
         primal: Any pytree.
@@ -55,7 +55,9 @@ class ProjectTo:
             return Thunk(lambda: self(tangent()))
         if is_zero(tangent) or isinstance(tangent, NotImplementedTangent):
             return tangent
-        parts = project_leaves("ProjectTo", self._primal, tangent, "primal")
+        parts = project_leaves(
+            "ProjectTo", self._primal, tangent, "primal", forgiving=True
+        )
         return jax.tree.unflatten(
             jax.tree.structure(self._primal),
             [

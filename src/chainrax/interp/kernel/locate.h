@@ -84,7 +84,7 @@ void Extrapolate(const Axis<T>& axis, int count, T* __restrict x, T* __restrict 
   } else if (axis.extrapolation == kFlat) {
     for (int p = 0; p < count; ++p) {
       state[p] |= x[p] == x[p] ? 0 : kLost;
-      sign[p] = (x[p] >= lower) & (x[p] <= upper) ? scale : 0;
+      sign[p] = ((x[p] >= lower) & (x[p] <= upper)) ? scale : 0;
       x[p] = Clamp(x[p], lower, upper);
     }
   } else {
@@ -106,7 +106,7 @@ void Extrapolate(const Axis<T>& axis, int count, T* __restrict x, T* __restrict 
   }
   if (axis.still) {
     const T last = axis.size - 1;
-    for (int p = 0; p < count; ++p) sign[p] = (x[p] > 0) & (x[p] < last) ? sign[p] : 0;
+    for (int p = 0; p < count; ++p) sign[p] = ((x[p] > 0) & (x[p] < last)) ? sign[p] : 0;
   }
 }
 
