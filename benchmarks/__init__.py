@@ -1,1 +1,1 @@
-"""Benchmarks. Run one from the checkout: `python -m benchmarks.sampler`."""
+"""Benchmarks. Run one from the checkout: `python benchmarks/sampler.py`."""

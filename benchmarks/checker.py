@@ -5,12 +5,15 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import jax.test_util
 import numpy as np
+
+sys.path.insert(0, str(Path(__file__).parents[1]))  # to run as a script too
 
 import chainrax as cr
 from benchmarks import harness
@@ -142,6 +145,10 @@ def main() -> None:
     ]:
         if options.k in title:
             rows += [score(title, cases, name, check) for name, check in checks.items()]
+    for row in rows:
+        row["ratio"] = row["ms"] / next(
+            r["ms"] for r in rows if r["case"] == row["case"]
+        )
     harness.report("checker", options, rows, summary)
 
 

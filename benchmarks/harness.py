@@ -133,7 +133,9 @@ def report(
         raise SystemExit(f"No case has {options.k!r} in its name.")
 
     def text(value: Any) -> str:
-        return f"{value:.3g}" if isinstance(value, float) else str(value or "")
+        if not isinstance(value, float):
+            return str(value or "")
+        return f"{value:.3g}" if value < 999 else f"{value:.0f}"
 
     about = f"{_hardware(options.device)}, JAX {jax.__version__}"
     table = Table(*rows[0], title=f"{name} ({about})")

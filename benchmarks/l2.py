@@ -1,9 +1,13 @@
 """The value and gradient of `l2`, beside autodiff of a sum of squares."""
 
+import sys
+from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+
+sys.path.insert(0, str(Path(__file__).parents[1]))  # to run as a script too
 
 from benchmarks import harness
 from chainrax.layers import Chain, Dense

@@ -1,10 +1,14 @@
 """What a rule costs, compiled and traced, beside the same rule as a bare custom_vjp."""
 
+import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+
+sys.path.insert(0, str(Path(__file__).parents[1]))  # to run as a script too
 
 import chainrax as cr
 from benchmarks import harness

@@ -2,11 +2,15 @@
 
 import functools
 import statistics
+import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+
+sys.path.insert(0, str(Path(__file__).parents[1]))  # to run as a script too
 
 from benchmarks import harness
 from benchmarks.gathers import plain_sample

@@ -1,5 +1,7 @@
 """A spatial transformer's training step, and a wide network's full-batch gradient."""
 
+import sys
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -7,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import lax
+
+sys.path.insert(0, str(Path(__file__).parents[1]))  # to run as a script too
 
 from benchmarks import harness
 from benchmarks.gathers import plain_sample

@@ -85,6 +85,7 @@ def test_a_function_that_branches_on_values_is_explained_too():
         ),
         (lambda x: (x / jnp.std(x)).sum(), "forward pass gets its first infinity"),
         (lambda x: jax.nn.relu(-double(x)).sum(), "all zeros at relu"),
+        (lambda x: (jax.nn.relu(-x) + x**2).sum(), "dead relu"),
         (lambda x: x.astype(jnp.float16).sum(), "from float32 to float16"),
         (lambda x: double(x.astype(jnp.float16)).sum(), "in the rule of double"),
     ],
@@ -104,3 +105,13 @@ def test_rules_show_by_name_in_jaxprs():
     assert "double" in str(jax.make_jaxpr(double)(1.0))
     program = jax.jit(jax.grad(double)).lower(1.0).as_text(debug_info=True)
     assert "double_pullback" in program
+
+
+def test_a_backward_pass_that_raises_is_located():
+    @jax.custom_vjp
+    def misshapen(x):
+        return x
+
+    misshapen.defvjp(lambda x: (x, None), lambda _, dy: (dy[None],))
+    with pytest.raises(ValueError, match="backward pass of misshapen at"):
+        cr.explain(misshapen, jnp.ones(2))

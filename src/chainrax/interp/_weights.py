@@ -95,9 +95,9 @@ def locate(
     return places, starts, functools.reduce(operator.or_, lost)
 
 
-def groups(plan: Plan, unrolled: int) -> list[tuple[int, ...]]:
-    """The taps along the first `unrolled` axes. A group holds all along the others."""
-    return list(itertools.product(*(range(a.width) for a in plan.axes[:unrolled])))
+def taps_of(plan: Plan) -> list[tuple[int, ...]]:
+    """Every place in a window, in row-major order."""
+    return list(itertools.product(*(range(axis.width) for axis in plan.axes)))
 
 
 def _polynomial(powers: Sequence[float], t: jax.Array) -> jax.Array:
@@ -107,24 +107,23 @@ def _polynomial(powers: Sequence[float], t: jax.Array) -> jax.Array:
     return total
 
 
-def weights(plan: Plan, places: Sequence[Place], unrolled: int) -> list[jax.Array]:
-    """For each group its weights, of shape `(P, taps in the group)`."""
+def weights(plan: Plan, places: Sequence[Place], *, unrolled: bool) -> list[jax.Array]:
+    """One array `(P, 1)` for each tap if `unrolled`, and else one `(P, taps)`."""
 
     def products(ts: list[jax.Array]) -> list[jax.Array]:
         by_axis = [
             [_polynomial(powers, t)[:, None] for powers in polynomials(axis.basis)]
             for axis, t in zip(plan.axes, ts, strict=True)
         ]
+        if unrolled:
+            return [
+                functools.reduce(operator.mul, w) for w in itertools.product(*by_axis)
+            ]
         window = jnp.ones_like(ts[0])[:, None]
-        for taps in by_axis[unrolled:]:
+        for taps in by_axis:
             outer = window[:, :, None] * jnp.concatenate(taps, axis=1)[:, None, :]
             window = outer.reshape(window.shape[0], outer.shape[1] * outer.shape[2])
-        return [
-            functools.reduce(
-                operator.mul, map(operator.getitem, by_axis, group), window
-            )
-            for group in groups(plan, unrolled)
-        ]
+        return [window]
 
     ts = [place.t for place in places]
     if all(place.excess is None for place in places):

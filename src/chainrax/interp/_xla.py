@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 
 from chainrax.interp._axis import Axis, Plan, coefficient
-from chainrax.interp._weights import groups, locate, weights
+from chainrax.interp._weights import locate, taps_of, weights
 
 _TRUSTED = "promise_in_bounds"
 
@@ -47,10 +47,10 @@ def _window(plan: Plan) -> tuple[int, ...]:
     return (*[1] * (plan.slabs > 0), *(axis.width for axis in plan.axes))
 
 
-def _gather_depth(plan: Plan) -> int:
+def _unrolls(plan: Plan) -> bool:
     """One gather for each tap fuses into one loop, but many take long to compile."""
     is_heavy = plan.compact or any(axis.extrapolate == "line" for axis in plan.axes)
-    return len(plan.axes) if math.prod(_window(plan)) <= (9 if is_heavy else 64) else 0
+    return math.prod(_window(plan)) <= (9 if is_heavy else 64)
 
 
 def _indices(
@@ -60,12 +60,12 @@ def _indices(
     shape = extended.shape[:-1]
     strides = [math.prod(shape[k + 1 :]) for k in range(len(shape))]
     base = _total(start * stride for start, stride in zip(starts, strides, strict=True))
-    taps, steps = groups(plan, len(plan.axes)), strides[plan.slabs > 0 :]
+    taps, steps = taps_of(plan), strides[plan.slabs > 0 :]
     return base, [sum(map(operator.mul, tap, steps)) for tap in taps]
 
 
 def _weighted(
-    plan: Plan, data: jax.Array, starts: Any, by_group: list[jax.Array]
+    plan: Plan, data: jax.Array, starts: Any, by_tap: list[jax.Array]
 ) -> jax.Array:
     """The weighted sum of each point's window, of shape `(P, C)`."""
     extended = _extend(plan, data)
@@ -74,10 +74,10 @@ def _weighted(
     def taps(index: jax.Array) -> jax.Array:
         return _rows(extended).at[index].get(mode=_TRUSTED, wrap_negative_indices=False)
 
-    if _gather_depth(plan):
-        pairs = zip(by_group, offsets, strict=True)
+    if _unrolls(plan):
+        pairs = zip(by_tap, offsets, strict=True)
         return _total(weight * taps(base + offset) for weight, offset in pairs)
-    (weight,) = by_group
+    (weight,) = by_tap
     index = base[:, None] + np.array([offsets], np.int32)
     return (weight[..., None] * taps(index)).sum(axis=1)
 
@@ -86,7 +86,9 @@ def _value(
     plan: Plan, data: jax.Array, coords: jax.Array, fill: jax.Array
 ) -> jax.Array:
     places, starts, lost = locate(plan, coords)
-    total = _weighted(plan, data, starts, weights(plan, places, _gather_depth(plan)))
+    total = _weighted(
+        plan, data, starts, weights(plan, places, unrolled=_unrolls(plan))
+    )
     return jnp.where(lost[:, None], plan.fill(fill), total)
 
 
@@ -96,7 +98,7 @@ def _slope(
     """The gradient for one coordinate: a value once more, with other weights."""
 
     def weights_at(coords: jax.Array) -> list[jax.Array]:
-        return weights(plan, locate(plan, coords)[0], _gather_depth(plan))
+        return weights(plan, locate(plan, coords)[0], unrolled=_unrolls(plan))
 
     _, starts, lost = locate(plan, coords)
     # No start is negative, so this changes none. It keeps XLA from seeing that the
@@ -117,7 +119,7 @@ def _data_gradient(
 ) -> jax.Array:
     places, starts, lost = locate(plan, coords)
     extended, fold = jax.vjp(functools.partial(_extend, plan), data)
-    window, (weight,) = _window(plan), weights(plan, places, 0)
+    window, (weight,) = _window(plan), weights(plan, places, unrolled=False)
     updates = jnp.where(lost[:, None, None], 0, weight[..., None] * cotangent[:, None])
     dims = tuple(range(len(window)))
     total = lax.scatter_add(

@@ -147,7 +147,13 @@ def _sweep_back(closed: Any, floats: list[Any], recorder: _Recorder) -> list[Any
     for output in _sweep.run_forward(closed, inputs, tape):
         output.receive(jnp.ones_like(output.value))
     for operation in reversed(tape):
-        pulled = _sweep.pull_back(operation)
+        try:
+            pulled = _sweep.pull_back(operation)
+        except Exception as error:
+            error.add_note(
+                f"explain: raised in the backward pass of {operation.label}."
+            )
+            raise
         if not pulled:
             continue
         for node, cotangent in pulled:
@@ -200,7 +206,8 @@ def _conclude(
         message = f"The gradient of {spoilt[0]} holds a NaN or an infinity."
         nonfinite = [Remark("nonfinite", message)]
     dead = [leaf.path for leaf in leaves if leaf.norm == 0 and 0 not in leaf.shape]
-    zero = of_kind("zero") if dead else []
+    # A penalty on the weights can hide a dead relu from the leaves.
+    zero = [r for r in of_kind("zero") if dead or _sweep.DEAD_RELU in r.message]
     if dead and not zero:
         message = f"The gradient is all zeros for {', '.join(dead)}."
         zero = [Remark("zero", message)]

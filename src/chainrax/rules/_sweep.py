@@ -13,6 +13,8 @@ from chainrax.rules._explanation import Remark
 from chainrax.rules._leaves import describe, is_differentiable
 from chainrax.rules._staging import bind
 
+DEAD_RELU = "It is a dead relu: no input is positive"
+
 
 class Node:
     """A value of the forward pass, and what has been pulled back to it."""
@@ -135,7 +137,7 @@ def judge(operation: Operation, pulled: Sequence[Any]) -> Iterator[Remark]:
     elif any(map(np.any, received)) and not any(map(np.any, pulled)):
         is_relu = operation_name(operation.eqn) in ("relu", "max")
         inputs = ", ".join(describe(np.asarray(ct)) for ct in pulled)
-        cause = "It is a dead relu: no input is positive" if is_relu else "It is flat"
+        cause = DEAD_RELU if is_relu else "It is flat"
         yield Remark(
             "zero",
             f"The gradient becomes all zeros at {operation.label}. {cause} here, so "
