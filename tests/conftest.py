@@ -1,5 +1,6 @@
 """Settings for every test: strict promotion, several devices, seeded Hypothesis."""
 
+import gc
 import os
 
 import hypothesis
@@ -16,6 +17,15 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=25
 )
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _small_heap():
+    """JAX's caches would make every later garbage collection slow."""
+    jax.clear_caches()
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 100)
 
 
 @pytest.fixture

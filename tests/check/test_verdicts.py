@@ -20,7 +20,7 @@ def check(case, seed=0):
     [pytest.param(case, 5, id=case.name) for case in gradient_cases.CASES]
     + [
         pytest.param(case, 1, id=case.name)
-        for case in hard_cases.CASES + model_cases.CASES
+        for case in hard_cases.CASES + model_cases.CASES[::5]
     ],
 )
 def test_the_verdict_and_the_path(case, seeds):

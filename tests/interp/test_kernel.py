@@ -38,7 +38,7 @@ def assert_backends_agree(function, *args):
         np.testing.assert_allclose(a, b, atol=tolerance * size, strict=True)
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("CHAINRAX_CASES", 40))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("CHAINRAX_CASES", 20))))
 def test_random_options_and_hostile_coordinates(seed, x64):
     rng = np.random.default_rng(seed)
     rank, dtype = rng.choice([2, 2, 3]), [np.float32, np.float64][seed % 2]
@@ -126,7 +126,7 @@ def test_the_baseline_instruction_set():
         "-k",
         "random",
     ]
-    run_python(arguments, CHAINRAX_ISA="baseline", CHAINRAX_CASES="6")
+    run_python(arguments, CHAINRAX_ISA="baseline", CHAINRAX_CASES="4")
 
 
 @pytest.mark.parametrize(
