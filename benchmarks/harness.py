@@ -84,6 +84,12 @@ def confirm(label: str, actual: Any, expected: Any, rtol: float = 1e-3) -> None:
             raise SystemExit(f"{label}: the result is off by {error:.2g}.")
 
 
+def _warm(contender: Contender) -> None:
+    until = time.perf_counter() + 0.05
+    while time.perf_counter() < until:
+        contender.run()
+
+
 def measure(
     case: str, contenders: Mapping[str, Contender], repeats: int
 ) -> list[dict[str, Any]]:
@@ -91,8 +97,8 @@ def measure(
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(repeats):
         for name, contender in contenders.items():
-            # An untimed run warms the caches, and lets the last one's threads rest.
-            contender.run()
+            # The last contender's threads spin for a while before they sleep.
+            _warm(contender)
             start = time.perf_counter()
             contender.run()
             times[name].append(time.perf_counter() - start)

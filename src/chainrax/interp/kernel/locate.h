@@ -145,12 +145,11 @@ __attribute__((noinline)) void Locate(const Axis<T>& axis, const T* coords, int 
   for (int tap = 0; tap < W; ++tap) {
     for (int k = 0; k < W; ++k) inner[tap][k] = axis.table[0][tap][k];
   }
+  // Short loops, since one long chain of dependent operations fills the CPU's queues.
+  for (int p = 0; p < count; ++p) anchors[p] = Clamp(Floor(t[p] + half), low, high);
   for (int p = 0; p < count; ++p) {
-    int anchor = int(t[p] + half);
-    anchor = Clamp(anchor - (t[p] + half < T(anchor)), low, high);
-    anchors[p] = anchor;
-    out.start[p] = Clamp(anchor - lead, 0, last_start);
-    t[p] -= T(anchor);
+    out.start[p] = Clamp(anchors[p] - lead, 0, last_start);
+    t[p] -= T(anchors[p]);
     CHAINRAX_UNROLL
     for (int tap = 0; tap < W; ++tap) out.value[tap][p] = Polynomial<T, W>(inner[tap], t[p]);
   }

@@ -96,10 +96,6 @@ bool LocateBlock(const Plan<T>& plan, const Job<T>& job, const T* coords,
   return true;
 }
 
-constexpr int kStride = 8;
-
-// Neighbours overlap in part, and a load that straddles a recent store stalls. So the
-// scatter takes every eighth point, unless the channels alone fill whole vectors.
 template <class T, int D, int W>
 void ListVisits(const Block<T, D, W>& block, int stride, Visits& visits) {
   const int count = block.count, low = visits.first_row - W, high = visits.end_row;
@@ -126,6 +122,21 @@ void ListVisits(const Block<T, D, W>& block, int stride, Visits& visits) {
     }
   }
   visits.count = length;
+}
+
+template <class T, int D, int W>
+CHAINRAX_INLINE void FillLost(const Block<T, D, W>& __restrict block, T fill, int channels,
+                              T* __restrict values) {
+  const int count = block.count;
+  if (channels == 1) {
+    for (int p = 0; p < count; ++p) values[p] = block.state[p] & kLost ? fill : values[p];
+    return;
+  }
+  uint8_t is_lost[kBlock + 8];
+  for (int p = 0; p < count; ++p) is_lost[p] = block.state[p] & kLost;
+  ForFlagged(is_lost, count, [&](int p) {
+    for (int c = 0; c < channels; ++c) values[int64_t{p} * channels + c] = fill;
+  });
 }
 
 template <int Skip, class T, int D, int W>
@@ -172,10 +183,10 @@ struct Loops {
 
 // The loops over a block come in bursts, which defeat the hardware's prefetcher.
 template <class T>
-CHAINRAX_INLINE void PrefetchStream(const T* array, int64_t first, int width) {
+CHAINRAX_INLINE void PrefetchStream(const T* array, int64_t first, int count, int width) {
   if (!array || width > 4) return;
   const auto start = reinterpret_cast<uintptr_t>(array + first * width);
-  for (unsigned byte = 0; byte < kBlock * width * sizeof(T); byte += 64) {
+  for (unsigned byte = 0; byte < count * width * sizeof(T); byte += 64) {
     __builtin_prefetch(reinterpret_cast<const void*>(start + byte));
   }
 }
@@ -204,37 +215,41 @@ void RunJob(const Plan<T>& plan, const Job<T>& job) {
   visits.is_banded = job.end_row - job.first_row < plan.axes[0].size;
   alignas(64) T slopes[D][kBlock] = {};
 
-  for (int64_t first = 0; first < job.points; first += kBlock) {
-    const int count = block.count = Clamp<int64_t>(job.points - first, 0, kBlock);
-    PrefetchStream(job.cotangents, first, channels);
-    PrefetchStream(job.values, first, channels);
-    PrefetchStream(job.d_coords, first, columns);
-    if (!LocateBlock(plan, job, job.coords + first * columns, block)) continue;
-    const bool reads = job.values || job.d_coords;
-    PrefetchRows(block, reads ? job.data : nullptr, channels);
-    PrefetchRows<T>(block, job.d_data, channels);
-    PrefetchStream(job.coords, first + count, columns);
-    uint8_t flags[kBlock + 8];
-    const int mask = job.values ? kLost | kUnusual : kUnusual;
-    for (int p = 0; p < count; ++p) flags[p] = (block.state[p] & mask) != 0;
+  bool may_be_unusual = false;
+  for (int k = 0; k < D; ++k) {
+    may_be_unusual |= plan.axes[k].wraps || plan.axes[k].extrapolation == kLine;
+  }
+  // A short last block would cost nearly as much as a full one.
+  const int64_t blocks = job.points / kBlock + 1;
+  const int length = job.points > 8 * kBlock ? kBlock : (job.points / blocks + 8) / 8 * 8;
 
-    if (job.values) loops.values(block, job.data, channels, job.values + first * channels);
+  for (int64_t first = 0; first < job.points; first += length) {
+    const int count = block.count = Clamp<int64_t>(job.points - first, 0, length);
+    PrefetchStream(job.cotangents, first, count, channels);
+    PrefetchStream(job.values, first, count, channels);
+    if (!LocateBlock(plan, job, job.coords + first * columns, block)) continue;
+    PrefetchStream(job.d_coords, first, count, columns);
+    PrefetchRows(block, job.values || job.d_coords ? job.data : nullptr, channels);
+
+    if (job.values) {
+      T* values = job.values + first * channels;
+      loops.values(block, job.data, channels, values);
+      FillLost(block, job.fill, channels, values);
+    }
     if (job.d_coords) {
       loops.slopes(block, job.data, channels, job.cotangents + first * channels, slopes);
     }
+    PrefetchStream(job.coords, first + count, length, columns);
     if (job.d_data) {
-      ListVisits(block, channels % 4 == 0 && channels > 4 ? 1 : kStride, visits);
+      PrefetchRows<T>(block, job.d_data, channels);
+      if (W > 2 || channels > 1 || visits.is_banded) {
+        ListVisits(block, channels % 4 == 0 && channels > 4 ? 1 : kStride, visits);
+      }
       loops.scatter(block, visits, channels, job.cotangents + first * channels, job.d_data);
     }
-    ForFlagged(flags, count, [&](int p) {
-      if (!(block.state[p] & kLost)) {
-        Unusual(plan, job, block, p, first + p, slopes);
-      } else if (job.values && channels == 1) {
-        job.values[first + p] = job.fill;
-      } else if (job.values) {
-        for (int c = 0; c < channels; ++c) job.values[(first + p) * channels + c] = job.fill;
-      }
-    });
+    for (int p = 0; may_be_unusual && p < count; ++p) {
+      if (block.state[p] == kUnusual) Unusual(plan, job, block, p, first + p, slopes);
+    }
     if (job.d_coords) {
       T* out = job.d_coords + first * columns;
       if (plan.slabs) WriteSlopes<1>(block, slopes, plan.reverse, out);

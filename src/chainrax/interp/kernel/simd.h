@@ -75,6 +75,18 @@ struct Run<T, 0> {
   CHAINRAX_INLINE Run operator+(const Run&) const { return {}; }
 };
 
+CHAINRAX_INLINE float RoundDown(float x) { return __builtin_floorf(x); }
+CHAINRAX_INLINE double RoundDown(double x) { return __builtin_floor(x); }
+
+template <class T>
+CHAINRAX_INLINE int Floor(T x) {
+#if defined(__x86_64__) && !defined(__SSE4_1__)
+  return int(x) - (x < T(int(x)));  // There is no instruction for it.
+#else
+  return int(RoundDown(x));
+#endif
+}
+
 template <class T>
 CHAINRAX_INLINE T Clamp(T value, T low, T high) {
   value = value > low ? value : low;  // In this order, NaN becomes `low`.

@@ -27,6 +27,10 @@ CHAINRAX_INLINE Pixel SumTaps(const Block<T, D, W>& block, const T* row, int cha
   return sum;
 }
 
+// Neighbours overlap in part, and a load that straddles a recent store stalls. So the
+// scatter takes every eighth point, unless the channels alone fill whole vectors.
+constexpr int kStride = 8;
+
 // The points that a scatter visits, and the rows that it may touch.
 struct Visits {
   int points[kBlock];
@@ -207,15 +211,24 @@ struct Pairs {
     for (int p = 0; p < block.count; ++p) {
       CHAINRAX_UNROLL
       for (int r = 0; r < block.kRows; ++r) {
-        const T share = cotangents[p] * block.RowWeight(r, p);
+        const T product = cotangents[p] * block.RowWeight(r, p);
+        const T share = block.state[p] ? 0 : product;
         rows[r][2 * p] = share * block.TapWeight(0, p);
         rows[r][2 * p + 1] = share * block.TapWeight(1, p);
       }
     }
-    for (int visit = 0; visit < visits.count; ++visit) {
-      const int p = visits.points[visit];
+    const auto add = [&](int p, const Visits& limits) CHAINRAX_LAMBDA {
       const auto row = [&](int r) CHAINRAX_LAMBDA { return Row::Load(rows[r] + 2 * p); };
-      AddRows(block, visits, p, row, d_data + block.offset[p]);
+      AddRows(block, limits, p, row, d_data + block.offset[p]);
+    };
+    if (visits.is_banded) {
+      for (int visit = 0; visit < visits.count; ++visit) add(visits.points[visit], visits);
+      return;
+    }
+    // Adding the zeros of lost points costs less than listing the others.
+    static constexpr Visits kEverywhere = {};
+    for (int first = 0; first < kStride; ++first) {
+      for (int p = first; p < block.count; p += kStride) add(p, kEverywhere);
     }
   }
 };
