@@ -50,7 +50,7 @@ def check_rrule(
     Returns:
         A `Report`. A rule that raises is a finding; a function that raises is not.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp, chainrax as cr
         >>> square = jax.custom_vjp(lambda x: x**2)
         >>> square.defvjp(lambda x: (x**2, x), lambda x, dy: (dy * x,))
@@ -78,7 +78,7 @@ def check_frule(
 ) -> Report:
     """Check forward mode of `f` at `args`. The options are those of `check_rrule`.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, chainrax as cr
         >>> exp = cr.scalar_rule(lambda y, x: y)(jnp.exp)
         >>> cr.check_frule(exp, 0.5).ok
@@ -159,7 +159,7 @@ def _require(report: Report) -> Report:
 def test_rrule(f: Callable[..., Any], /, *args: Any, **options: Any) -> None:
     """Assert that `check_rrule` passes. An inconclusive check raises too.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, chainrax as cr
         >>> cr.test_rrule(jnp.tanh, jnp.array([0.3, -2.0]))
     """
@@ -170,7 +170,7 @@ def test_rrule(f: Callable[..., Any], /, *args: Any, **options: Any) -> None:
 def test_frule(f: Callable[..., Any], /, *args: Any, **options: Any) -> None:
     """Assert that `check_frule` passes. An inconclusive check raises too.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, chainrax as cr
         >>> cr.test_frule(jnp.tanh, jnp.array([0.3, -2.0]))
     """
@@ -183,7 +183,7 @@ def test_scalar(f: Callable[..., Any], /, *args: Any, **options: Any) -> None:
 
     Python integers count as floats here. Complex ones are moved along both axes.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, chainrax as cr
         >>> cr.test_scalar(cr.scalar_rule(lambda y, z: y)(jnp.exp), 1 + 2j)
     """

@@ -38,7 +38,7 @@ def draw_like(rng: np.random.Generator, models: Any) -> list[np.ndarray]:
 def rand_tangent(primal: Any, *, seed: int = 0) -> Any:
     """A random tangent in the structure of `primal`, with `NoTangent()` for constants.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, chainrax as cr
         >>> tangent = cr.rand_tangent({"w": jnp.zeros(3), "n": 2})
         >>> tangent["w"].shape, tangent["n"]
@@ -72,7 +72,7 @@ def test_approx(
         AssertionError: With the path and the worst element of the first leaf that
             differs.
 
-    Example:
+    Examples:
         >>> import chainrax as cr
         >>> cr.test_approx(cr.Tangent(w=1.0), {"w": 1.0 + 1e-12, "b": 0.0})
     """

@@ -192,7 +192,7 @@ def interpolate(
         prefilter: If false, `data` holds the coefficients.
         backend: As for `sample`.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> from chainrax import interp
         >>> squares = interp.interpolate(

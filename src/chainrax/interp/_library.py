@@ -26,7 +26,7 @@ class BackendInfo:
 def backend_info() -> BackendInfo:
     """Say whether the native kernel is in use on CPUs, and if not, why.
 
-    Example:
+    Examples:
         >>> from chainrax.interp import backend_info
         >>> backend_info().name in ("native", "xla")
         True

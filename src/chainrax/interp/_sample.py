@@ -52,7 +52,7 @@ def sample(
     Returns:
         An array of shape `(N, *out, C)` and the images' dtype; float32 for integers.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> from chainrax import interp
         >>> ramp = jnp.arange(12.0).reshape(1, 3, 4, 1)

@@ -50,7 +50,7 @@ def map_coordinates(
         prefilter: If false, `input` holds the coefficients.
         backend: As for `sample`.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> from chainrax.interp import map_coordinates
         >>> data = jnp.arange(12.0).reshape(4, 3)

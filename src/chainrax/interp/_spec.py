@@ -68,7 +68,7 @@ class BSpline:
         grid: Where the domain ends: "on_grid" at the outer samples, or "on_cell" half
             a step beyond them.
 
-    Example:
+    Examples:
         >>> from chainrax.interp import BSpline
         >>> BSpline(3, grid="on_grid")
         BSpline(degree=3, boundary='line', grid='on_grid')

@@ -74,7 +74,7 @@ def grid_sample(
         align_corners: Whether -1 and 1 are the outer pixels' centres, not their edges.
         backend: As for `sample`.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> from chainrax.interp import grid_sample
         >>> image = jnp.array([[0.0, 1.0], [2.0, 3.0]]).reshape(1, 2, 2, 1)
@@ -111,7 +111,7 @@ def affine_grid(
     Returns:
         An array of shape `(N, *spatial, D)`, in at least single precision.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> from chainrax.interp import affine_grid
         >>> affine_grid(jnp.eye(2, 3)[None], (1, 2))[0, 0].tolist()

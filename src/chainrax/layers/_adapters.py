@@ -62,7 +62,7 @@ class Linen(Layer):
         module: The unbound module.
         params: Its `"params"` collection.
 
-    Example:
+    Examples:
         >>> import flax.linen as nn, jax, jax.numpy as jnp
         >>> from chainrax.layers import Chain, Linen
         >>> x = jnp.ones((5, 3))
@@ -100,7 +100,7 @@ def to_nnx(layer: Layer) -> Any:
 
     Its attribute `layer` gives the layer back, with the current parameters.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> from chainrax.layers import Dense, to_nnx
         >>> to_nnx(Dense(jnp.ones((3, 2)))).layer

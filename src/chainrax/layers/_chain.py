@@ -38,7 +38,7 @@ class Chain(Layer, init=False):
         TypeError: If an entry cannot be called, has state, or is a function that
             captures a layer and so would hide its parameters from training.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp
         >>> from chainrax.layers import Chain, Dense, flatten
         >>> model = Chain(flatten, head=Dense.init(6, 2, key=jax.random.key(0)))
@@ -127,7 +127,7 @@ class Chain(Layer, init=False):
     def set(self, key: int | str, entry: Callable[..., Any]) -> Self:
         """A copy with another entry at one position or name.
 
-        Example:
+        Examples:
             >>> import jax, jax.numpy as jnp
             >>> from chainrax.layers import Chain
             >>> Chain(jnp.sin, last=jnp.cos).set("last", jnp.tanh)

@@ -40,7 +40,7 @@ class Conv(Layer):
         dilation: The distance between taps.
         groups: Into how many separate parts the channels are divided.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp
         >>> from chainrax.layers import Conv
         >>> layer = Conv.init((3, 3), 1, 8, stride=2, key=jax.random.key(0))

@@ -33,7 +33,7 @@ class Dense(Layer):
         bias: Of shape `(n_out,)`, or None.
         activation: Applied to the result; the identity by default.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp
         >>> from chainrax.layers import Dense
         >>> layer = Dense.init(3, 2, jnp.tanh, key=jax.random.key(0))
@@ -110,7 +110,7 @@ def flatten(x: ArrayLike, *, batch_axes: int = 1) -> jax.Array:
         x: Of shape `(N, ...)`.
         batch_axes: How many leading axes to keep; 0 for a single example.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> from chainrax.layers import flatten
         >>> flatten(jnp.ones((5, 28, 28, 1))).shape

@@ -34,7 +34,7 @@ def freeze(layer: Any) -> Frozen:
 
     Weight decay in an optimizer moves even those; see `frozen_mask`.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp
         >>> from chainrax.layers import Dense, freeze
         >>> model = freeze(Dense(jnp.ones((2, 1))))
@@ -58,7 +58,7 @@ def unfreeze(model: Tree) -> Tree:
 def frozen_mask(model: Tree) -> Tree:
     """True for each leaf of a frozen layer, for `optax.transforms.freeze`.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, optax
         >>> from chainrax.layers import Chain, Dense, freeze, frozen_mask
         >>> model = Chain(freeze(Dense(jnp.ones((2, 2)))), Dense(jnp.ones((2, 1))))

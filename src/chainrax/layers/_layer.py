@@ -30,7 +30,7 @@ def constant(default: Any = dataclasses.MISSING, *, kw_only: bool = False) -> An
         default: The value when the constructor is given none.
         kw_only: Whether the constructor takes it by keyword only.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp
         >>> from chainrax.layers import Layer, constant
         >>> class Power(Layer):
@@ -56,7 +56,7 @@ class Layer(struct.PyTreeNode, eq=False, repr=False):
     a changed copy. JAX calls the constructor with placeholders for the arrays, so
     put checks and initialisation in a classmethod, by convention `init`.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp
         >>> from chainrax.layers import Layer
         >>> class Scale(Layer):

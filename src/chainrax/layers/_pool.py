@@ -61,7 +61,7 @@ class MaxPool(_Pool):
         stride: By default the window.
         padding: As for `Conv`. The padding never wins.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> from chainrax.layers import MaxPool
         >>> MaxPool((2,))(jnp.array([[1.0], [3.0], [2.0], [0.0]])).ravel()
@@ -80,7 +80,7 @@ class MaxPool(_Pool):
 class MeanPool(_Pool):
     """The mean of each window, with the options of `MaxPool`. Padding is not counted.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> from chainrax.layers import MeanPool
         >>> MeanPool((2,))(jnp.array([[1.0], [3.0], [2.0], [0.0]])).ravel()

@@ -22,7 +22,7 @@ def astype(model: Tree, dtype: DTypeLike) -> Tree:
         TypeError: If `dtype` is not a float type, or is 64 bits wide while JAX's
             64-bit mode is off.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp
         >>> from chainrax.layers import Dense, astype
         >>> astype(Dense.init(3, 2, key=jax.random.key(0)), jnp.bfloat16)

@@ -49,7 +49,7 @@ def save(path: str | os.PathLike[str], model: Any) -> None:
     Constants and functions are not stored: `load` takes those from a model that the
     same code has built.
 
-    Example:
+    Examples:
         >>> import jax, pathlib, tempfile
         >>> from chainrax.layers import Dense, load, save
         >>> trained, fresh = (Dense.init(3, 2, key=jax.random.key(k)) for k in (0, 1))

@@ -47,7 +47,7 @@ class SpatialTransformer(Layer):
         out_shape: The output's spatial shape; by default the input's.
         degree: This and the remaining attributes go to `interp.sample`.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> from chainrax.layers import Chain, Dense, SpatialTransformer, flatten
         >>> localizer = Chain(flatten, Dense(jnp.zeros((64, 6))))

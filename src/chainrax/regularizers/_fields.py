@@ -25,7 +25,7 @@ def total_variation(
         select: As for `l2`.
         exclude: As for `l2`.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> from chainrax.regularizers import total_variation
         >>> float(total_variation(jnp.array([0.0, 2.0, 1.0]).reshape(1, 3, 1)))
@@ -46,7 +46,7 @@ def bending_energy(
 
     It is zero for an affine field. The arguments are those of `total_variation`.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> from chainrax.regularizers import bending_energy
         >>> float(bending_energy(jnp.array([0.0, 2.0, 1.0]).reshape(1, 3, 1)))

@@ -35,7 +35,7 @@ def l2(
     Raises:
         ValueError: If nothing is selected, or a pattern matches nothing.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> from chainrax.regularizers import l2
         >>> float(l2({"w": jnp.array([1.0, 2.0]), "bias": jnp.ones(9)}))
@@ -55,7 +55,7 @@ def l1(
 ) -> jax.Array:
     """The sum of absolute values, with a zero gradient at zero. See `l2`.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> from chainrax.regularizers import l1
         >>> float(l1({"w": jnp.array([1.0, -2.0])}))
@@ -81,7 +81,7 @@ def elastic_net(
 ) -> jax.Array:
     """`l1_ratio * l1(model) + (1 - l1_ratio) * l2(model)`. See `l2`.
 
-    Example:
+    Examples:
         >>> from chainrax.regularizers import elastic_net
         >>> float(elastic_net({"w": 4.0}, l1_ratio=0.25))
         13.0
@@ -122,7 +122,7 @@ def group_lasso(
     Each index along `axis` is a group: by default each output unit or filter. With
     None, each leaf is one. For the other options, see `l2`.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> from chainrax.regularizers import group_lasso
         >>> float(group_lasso({"w": jnp.array([[3.0, 0.0], [4.0, 0.0]])}))

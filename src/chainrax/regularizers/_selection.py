@@ -103,7 +103,7 @@ def mask(
 ) -> Tree:
     """True for each leaf that `l2` would take: a mask for Optax's weight decay.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, optax
         >>> from chainrax import regularizers
         >>> params = {"w": jnp.ones(2), "bias": jnp.ones(2)}

@@ -77,7 +77,7 @@ def rrule_via_ad(
 
     Rules inside `f` apply. In the rule of `f` itself, pass `f.primal`.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, chainrax as cr
         >>> y, pullback = cr.rrule_via_ad(lambda g, x: g(x), jnp.sin, 0.0)
         >>> dg, dx = pullback(1.0)
@@ -105,7 +105,7 @@ def rrule(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Pul
     positional argument, in that argument's structure, with dense zeros and with
     `NoTangent()` for leaves that are not floats.
 
-    Example:
+    Examples:
         >>> import chainrax as cr
         >>> y, pullback = cr.rrule(lambda x, n: x**n, 3.0, 2)
         >>> dx, dn = pullback(1.0)
@@ -158,7 +158,7 @@ def frule_via_ad(
 
     Rules inside `f` apply. In the rule of `f` itself, pass `f.primal`.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, chainrax as cr
         >>> apply = lambda g, x: g(x)
         >>> float(cr.frule_via_ad(apply, (jnp.sin, 0.0), (cr.NoTangent(), 2.0))[1])
@@ -194,7 +194,7 @@ def frule(
 
     Each tangent may be an array, a pytree, a `Tangent` or a marker.
 
-    Example:
+    Examples:
         >>> import chainrax as cr
         >>> y, dy = cr.frule(lambda x, y: x * y, (2.0, 3.0), (1.0, cr.ZeroTangent()))
         >>> float(y), float(dy)

@@ -255,7 +255,7 @@ def custom_rule(function: Any = None, /, *, forward: bool = False) -> Any:
         forward: Derive forward mode by transposing the pullback, which must then be
             linear. Reverse mode still runs the pullback as written.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp, chainrax as cr
         >>> @cr.custom_rule(forward=True)
         ... def softplus(x):

@@ -111,7 +111,7 @@ def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
     infinity, at changes of precision, and at where the gradient becomes all zeros.
     A value that is not a scalar gets a cotangent of ones. Call it outside `jit`.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, chainrax as cr
         >>> report = cr.explain(lambda x: jnp.sqrt(x).sum(), jnp.zeros(2))
         >>> print(report.findings[0].message)

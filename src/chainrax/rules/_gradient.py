@@ -35,7 +35,7 @@ def gradient(
     Raises:
         RuleError: If a chosen argument, or the whole call, has no float leaf.
 
-    Example:
+    Examples:
         >>> import chainrax as cr
         >>> dx, dn = cr.gradient(lambda x, n: x**n, 3.0, 2)
         >>> float(dx), dn

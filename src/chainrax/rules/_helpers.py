@@ -28,7 +28,7 @@ def scalar_rule(
             returns one partial per argument, or for several outputs one such row per
             output. A partial may be a marker or a `Thunk`.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp, chainrax as cr
         >>> @cr.scalar_rule(lambda r, x, y: (x / r, y / r))
         ... def radius(x, y):
@@ -89,7 +89,7 @@ def _combine(name: str, output: Any, row: Any, tangents: tuple[Any, ...]) -> Any
 def ignore_derivatives(x: R) -> R:
     """`stop_gradient` for any pytree, leaving leaves that are not traced as they are.
 
-    Example:
+    Examples:
         >>> import jax, chainrax as cr
         >>> float(jax.grad(lambda x: x * cr.ignore_derivatives(x))(3.0))
         3.0
@@ -101,7 +101,7 @@ def ignore_derivatives(x: R) -> R:
 def non_differentiable(function: Callable[P, R]) -> Callable[P, R]:
     """Give a function a zero derivative without ever differentiating its body.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp, chainrax as cr
         >>> scale = cr.non_differentiable(jnp.abs)
         >>> float(jax.grad(lambda x: x / scale(x))(4.0))

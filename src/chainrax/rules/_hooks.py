@@ -32,7 +32,7 @@ def hook(fn: Callable[[Any], Any], x: Tree) -> Tree:
     `fn` need not be linear. If it returns None, the cotangent goes on unchanged.
     Forward mode does not call it.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp, chainrax as cr
         >>> clip = lambda dx: jnp.clip(dx, -1, 1)
         >>> float(jax.grad(lambda x: 5 * cr.hook(clip, x))(2.0))
@@ -54,7 +54,7 @@ def hook(fn: Callable[[Any], Any], x: Tree) -> Tree:
 def show_gradient(x: Tree, label: str = "gradient") -> Tree:
     """Return `x`, and print the cotangent of this use of it in the backward pass.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp, chainrax as cr
         >>> _ = jax.grad(lambda x: 3 * cr.show_gradient(x, "x").sum())(jnp.ones(1))
         x: float32[1], norm 3: [3.]

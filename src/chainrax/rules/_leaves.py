@@ -14,7 +14,7 @@ ARRAYS = (jax.Array, np.ndarray, np.generic)
 def is_differentiable(leaf: Any) -> bool:
     """Whether a leaf has a tangent: a float or complex array, or such a number.
 
-    Example:
+    Examples:
         >>> import chainrax as cr
         >>> [cr.is_differentiable(leaf) for leaf in (1.0, 1, "tanh")]
         [True, False, False]

@@ -58,7 +58,7 @@ class AbstractZero(Symbolic):
 class ZeroTangent(AbstractZero):
     """A derivative that is zero, of any shape or structure.
 
-    Example:
+    Examples:
         >>> import chainrax as cr
         >>> cr.ZeroTangent() * float("nan"), cr.ZeroTangent() + 2.0
         (ZeroTangent(), 2.0)
@@ -68,7 +68,7 @@ class ZeroTangent(AbstractZero):
 class NoTangent(AbstractZero):
     """The tangent of what has no derivative: an index, a flag, a function.
 
-    Example:
+    Examples:
         >>> import chainrax as cr
         >>> cr.gradient(lambda x, n: x**n, 3.0, 2)[1]
         NoTangent()
@@ -116,7 +116,7 @@ def not_implemented(reason: str = "no reason was given") -> Any:
     Return it for an argument whose derivative exists but has not been written. `None`
     or a zero in its place would be a silently wrong gradient.
 
-    Example:
+    Examples:
         >>> import jax, chainrax as cr
         >>> power = cr.custom_rule(lambda x, p: x**p)
         >>> @power.def_rrule
@@ -135,7 +135,7 @@ class Thunk(Symbolic):
 
     Calling it gives the tangent. The result is not remembered.
 
-    Example:
+    Examples:
         >>> import chainrax as cr
         >>> delayed = cr.Thunk(lambda: 2.0)
         >>> delayed(), delayed + 1.0

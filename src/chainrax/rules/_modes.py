@@ -23,7 +23,7 @@ def strict(enabled: bool = True, *, where: str = "") -> Iterator[None]:
         enabled: False turns an enclosing strict mode off.
         where: Added to the error, to say which part of a model is meant.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp, chainrax as cr
         >>> half = cr.custom_rule(lambda x: x / 2)
         >>> _ = half.def_rrule(lambda x: (x / 2, lambda dy: dy.astype("float32") / 2))

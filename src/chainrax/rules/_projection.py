@@ -138,7 +138,7 @@ def canonicalize(primal: Any, tangent: Any) -> Any:
     Raises:
         RuleError: For an unknown field, a wrong shape or a tangent for a constant.
 
-    Example:
+    Examples:
         >>> import chainrax as cr
         >>> cr.canonicalize({"w": 1.0, "n": 3}, cr.Tangent())
         {'n': NoTangent(), 'w': ZeroTangent()}
@@ -150,7 +150,7 @@ def canonicalize(primal: Any, tangent: Any) -> Any:
 def zero_tangent(primal: Any) -> Any:
     """Dense zeros in the structure of `primal`, and `NoTangent()` for its constants.
 
-    Example:
+    Examples:
         >>> import chainrax as cr
         >>> zero = cr.zero_tangent({"w": 1.0, "n": 3})
         >>> float(zero["w"]), zero["n"]
@@ -178,7 +178,7 @@ def unbroadcast(tangent: Any, primal: Any) -> Any:
 
     Markers pass through, and a thunk stays delayed.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, chainrax as cr
         >>> cr.unbroadcast(jnp.ones((4, 3)), jnp.zeros(3))
         Array([4., 4., 4.], dtype=float32)

@@ -29,7 +29,7 @@ class ProjectTo:
             projectors for some. A projector is `Symmetric()`, `Triangular()`,
             `Diagonal()`, `Masked(mask)`, or your own function of one array.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, chainrax as cr
         >>> project = cr.ProjectTo(jnp.eye(2), structure=cr.Symmetric())
         >>> project(jnp.array([[1, 4], [0, 1]])).tolist()

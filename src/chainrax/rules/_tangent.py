@@ -31,7 +31,7 @@ class Tangent(Symbolic):
 
     Tangents add, subtract, scale and compare, and `primal + tangent` is a new primal.
 
-    Example:
+    Examples:
         >>> import chainrax as cr
         >>> step = 0.5 * (cr.Tangent(w=2.0) + cr.Tangent(w=4.0, b=1.0))
         >>> step
@@ -215,7 +215,7 @@ def dot(a: Any, b: Any) -> jax.Array:
 
     Either may be a `Tangent`, a pytree, an array or a marker. Zeros are strong.
 
-    Example:
+    Examples:
         >>> import chainrax as cr
         >>> float(cr.dot(cr.Tangent(w=2.0), {"w": 3.0, "b": float("nan")}))
         6.0
