@@ -19,6 +19,10 @@ struct alignas(64) Weights {
   T slope[W][kBlock];
   T excess[kBlock];  // How far a line extrapolation goes.
   int start[kBlock];
+
+  CHAINRAX_INLINE T At(int tap, int p, bool differentiated) const {
+    return differentiated ? slope[tap][p] : value[tap][p];
+  }
 };
 
 // Calls `visit` for each flag that is set, at little cost if few are.
@@ -202,14 +206,13 @@ struct Block {
   // The weight of a row, differentiated along axis `by` if that is not the last.
   CHAINRAX_INLINE T RowWeight(int row, int p, int by = D - 1) const {
     if constexpr (D == 2) {
-      return (by == 0 ? axes[0].slope : axes[0].value)[row][p];
+      return axes[0].At(row, p, by == 0);
     } else {
-      return (by == 0 ? axes[0].slope : axes[0].value)[row / W][p] *
-             (by == 1 ? axes[1].slope : axes[1].value)[row % W][p];
+      return axes[0].At(row / W, p, by == 0) * axes[1].At(row % W, p, by == 1);
     }
   }
   CHAINRAX_INLINE T TapWeight(int tap, int p, int by = 0) const {
-    return (by == D - 1 ? axes[D - 1].slope : axes[D - 1].value)[tap][p];
+    return axes[D - 1].At(tap, p, by == D - 1);
   }
 };
 

@@ -28,10 +28,7 @@ __attribute__((noinline)) void Unusual(const Plan<T>& plan, const Job<T>& job,
     }
     const auto product = [&](int a, int b) CHAINRAX_LAMBDA {
       T result = 1;
-      for (int k = 0; k < D; ++k) {
-        const auto& axis = block.axes[k];
-        result *= (k == a || k == b ? axis.slope : axis.value)[taps[k]][p];
-      }
+      for (int k = 0; k < D; ++k) result *= block.axes[k].At(taps[k], p, k == a || k == b);
       return result;
     };
     const auto extended = [&](int by) CHAINRAX_LAMBDA {
