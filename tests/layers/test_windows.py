@@ -24,7 +24,7 @@ def derivatives(f, *args):
     ("kernel", "n_in", "options"),
     [
         ((2, 2), 1, {}),
-        ((2, 2), 16, {"padding": 1}),
+        ((2, 2), 16, {"padding": ((1, 1), (1, 1))}),
         ((2, 2), 5, {}),
         ((3, 3), 4, {"stride": 2, "padding": "same"}),
         ((3,), 2, {"dilation": 2, "padding": ((3, 1),)}),
