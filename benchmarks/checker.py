@@ -17,6 +17,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))  # to run as a script too
 
 import chainrax as cr
 from benchmarks import harness
+from chainrax._support.leaves import is_differentiable
 from chainrax.layers import Chain, Dense
 from chainrax.regularizers import l2
 from tests.check import gradient_cases, hard_cases, model_cases
@@ -35,11 +36,11 @@ def on_floats(function: Any, args: Any) -> tuple[Callable[..., Any], list[Any]]:
 
     def flat(*floats: Any) -> tuple[Any, ...]:
         rest = iter(floats)
-        filled = [next(rest) if cr.is_differentiable(x) else x for x in leaves]
+        filled = [next(rest) if is_differentiable(x) else x for x in leaves]
         value = function(*jax.tree.unflatten(treedef, filled))
-        return tuple(filter(cr.is_differentiable, jax.tree.leaves(value)))
+        return tuple(filter(is_differentiable, jax.tree.leaves(value)))
 
-    return flat, list(filter(cr.is_differentiable, leaves))
+    return flat, list(filter(is_differentiable, leaves))
 
 
 def by_check_grads(case: Any, args: Any) -> bool:

@@ -5,7 +5,7 @@ import pytest
 
 import chainrax as cr
 from chainrax import test_rrule
-from chainrax.layers import Chain, Dense, astype
+from chainrax.layers import Chain, Dense, astype, freeze
 from examples.l2_rule import make_chain, penalty
 from tests.check.gradient_cases import _rule
 
@@ -121,10 +121,12 @@ def test_options():
     for options in [
         {"fixed": ["args[0]['b']"]},
         {"fixed": "*['b']"},
+        {"fixed": "b"},
+        {"fixed": lambda path: "'b'" in path},
         {"rtol": 0.02},
         {"atol": 0.1},
         {"cotangent": np.float32([1, 0])},
-        {"directions": (cr.Tangent(b=np.float32([1, 0])),)},
+        {"directions": cr.Tangent(b=np.float32([1, 0]))},
     ]:
         assert cr.check_rrule(f, point, **options), options
     assert not cr.check_rrule(f, point, directions=(cr.Tangent(b=np.float32([0, 1])),))
@@ -132,6 +134,30 @@ def test_options():
     assert cr.check_rrule(lambda x, *, n: x**n, X, kwargs={"n": 3})
     with pytest.raises(ValueError, match="matches no leaf"):
         cr.check_rrule(f, point, fixed=["args[0].c"])
+
+
+@pytest.mark.parametrize(
+    ("action", "message"),
+    [
+        (lambda: cr.check_rrule(X, jnp.sin), r"Write check_rrule\(f, \*args\)"),
+        (lambda: cr.check_rrule(jnp.sin, X, order=3), "order must be one of 1, 2"),
+        (lambda: cr.check_rrule(jnp.sin, X, atol=-1), "must not be negative"),
+        (lambda: cr.check_frule(jnp.sin, X, seed=-1), "seed must be an integer"),
+        (lambda: jax.jit(lambda x: cr.test_rrule(jnp.sin, x))(X), "outside jit"),
+        (lambda: cr.test_approx(cr.Tangent(v=1.0), {"w": 1.0}), "has the field 'v'"),
+        (lambda: cr.test_approx({"n": 1}, {"n": 2}), r"\['n'\] is 1, but expected 2"),
+    ],
+)
+def test_bad_input_is_explained(action, message):
+    with pytest.raises((TypeError, ValueError, AssertionError), match=message):
+        action()
+
+
+def test_frozen_layers_are_left_alone():
+    first, second = make_chain()
+    report = cr.check_rrule(Chain(freeze(first), second), np.float32([1, 2, 3]))
+    assert report.ok
+    assert "Frozen layers" in report.notes[0]
 
 
 def test_a_missing_derivative_is_noted():

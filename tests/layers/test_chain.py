@@ -10,9 +10,7 @@ import chainrax as cr
 from chainrax.layers import (
     Chain,
     Dense,
-    Layer,
     astype,
-    constant,
     flatten,
     freeze,
     frozen_mask,
@@ -44,6 +42,8 @@ def test_dense_takes_one_example_or_any_batch():
 def test_names_indices_slices_and_iteration():
     model = build()
     assert model["head"] is model[-1] is list(model)[2]
+    assert ("head" in model, "tail" in model) == (True, False)
+    assert (len(model[:"head"]), len(model["head":])) == (2, 1)
     np.testing.assert_array_equal(model[2:](model[:2](X)), jax.jit(model)(X))
     assert "head=Dense(weight=float32[4,2], bias=float32[2]),  # 10 parameters" in repr(
         model
@@ -54,19 +54,6 @@ def test_names_indices_slices_and_iteration():
 def test_two_builds_have_one_structure_unless_they_differ():
     structures = [jax.tree.structure(build(slope)) for slope in (2.0, 2.0, 3.0)]
     assert structures[0] == structures[1] != structures[2]
-
-
-class Power(Layer):
-    scale: jax.Array
-    exponent: int = constant(2)
-
-    def __call__(self, x):
-        return self.scale * x**self.exponent
-
-
-def test_a_custom_layer_has_constants():
-    gradient = jax.jit(jax.grad(lambda m: m(3.0)))(Power(jnp.array(1.0), 3))
-    assert (gradient.scale, gradient.exponent) == (27, 3)
 
 
 def test_frozen_layers_hold_still_under_weight_decay(standard_promotion):
@@ -86,6 +73,13 @@ def test_frozen_layers_hold_still_under_weight_decay(standard_promotion):
     ]
     assert "16 frozen" in repr(model)
     assert jax.tree.structure(unfreeze(model)) == jax.tree.structure(build())
+
+
+def test_what_is_read_through_a_frozen_layer_stays_frozen():
+    model = freeze(build())
+    np.testing.assert_array_equal(model["head"].weight, build()["head"].weight)
+    gradient = jax.grad(lambda m: m[0].weight.sum() + m.layers[2].bias.sum())(model)
+    assert not any(leaf.any() for leaf in jax.tree.leaves(gradient))
 
 
 @pytest.mark.parametrize("dtype", [np.float64, np.int32, np.float16])
@@ -147,7 +141,20 @@ HIDDEN = Dense.init(3, 3, key=KEY)
         (lambda: Dense(jnp.ones((3, 2), int))(X), "no gradient"),
         (lambda: Dense(jnp.ones((3, 2)), jnp.ones(3))(X), "bias must have shape"),
         (lambda: HIDDEN(X + 1j), "imaginary part"),
-        (lambda: Power(1.0, jnp.array(2)), "is a constant"),
+        (lambda: Chain({"a": HIDDEN}), r"Chain\(\*\*layers\)"),
+        (lambda: Chain(3), "cannot be called"),
+        (lambda: Chain(strict=HIDDEN), "'strict' is True or False"),
+        (lambda: Chain(layers=HIDDEN), "'layers' is reserved"),
+        (lambda: build().replace(layers=[HIDDEN]), "1 layers for the 3 names"),
+        (lambda: Chain(jnp.linalg.inv)(X), r"Raised by inv at layers\[0\] of Chain"),
+        (lambda: Dense(3, 2)(X), "call Dense.init"),
+        (lambda: Dense(jnp.ones((2, 3, 2)))(X), "use jax.vmap"),
+        (lambda: Dense(jnp.ones((3, 2)), jnp.tanh)(X), "bias must have shape"),
+        (lambda: Dense(jnp.ones((3, 2)), None, "relu")(X), "must be a function"),
+        (lambda: Dense.init(3, 2, key=0), r"jax.random.key\(seed\)"),
+        (lambda: Dense.init(3, 2, key=KEY, bias_init=0.0), "with its parentheses"),
+        (lambda: astype(HIDDEN, "single precision"), "must be a float type"),
+        (lambda: astype(HIDDEN, jnp.complex64), "must be a real float type"),
         (lambda: astype(HIDDEN, jnp.float64), "64-bit mode"),
         (lambda: flatten(1.0), "batch_axes=0"),
     ],

@@ -11,7 +11,7 @@ import orbax.checkpoint as ocp
 import pytest
 from flax import nnx
 
-from chainrax.layers import Chain, Dense, Linen, to_nnx
+from chainrax.layers import Chain, Dense, Linen, freeze, to_nnx
 from chainrax.regularizers import l2
 
 KEY = jax.random.key(0)
@@ -95,6 +95,18 @@ def test_our_layers_in_nnx():
     losses = [step(model, optimizer) for _ in range(40)]
     assert losses[-1] < 0.8 * losses[0]
     assert model.ours.layer[0].bias.all()
+
+
+def test_nnx_holds_a_frozen_layer_still_under_weight_decay():
+    model = to_nnx(Chain(freeze(ours()), ours()))
+    before = jax.tree.leaves(model.layer)
+    optimizer = nnx.Optimizer(model, optax.adamw(0.1, weight_decay=1), wrt=nnx.Param)
+    optimizer.update(model, nnx.grad(lambda m: m(X).sum())(model))
+    moved = [
+        (a != b).any()
+        for a, b in zip(before, jax.tree.leaves(model.layer), strict=True)
+    ]
+    assert moved == [False, False, True, True]
 
 
 def test_our_layers_in_linen():

@@ -1,4 +1,5 @@
 import os
+import types
 from pathlib import Path
 
 import chex
@@ -90,6 +91,27 @@ def test_another_model_is_refused(path, change, message):
         load(path, like | {"model": change(like["model"])})
 
 
+def test_named_entries_may_be_renamed_but_not_swapped(path):
+    first, second = Dense(jnp.ones((1, 1))), Dense(jnp.zeros((1, 1)))
+    save(path, Chain(body=freeze(first), head=second))
+    assert load(path, Chain(body=second, out=second))["body"].weight == 1
+    with pytest.raises(ValueError, match=r"model\.head\.weight is model\.layers\[1\]"):
+        load(path, Chain(head=first, body=first))
+
+
+@pytest.mark.parametrize("leaf", [np.array(["a"]), types.SimpleNamespace(w=1.0), 2**70])
+def test_what_would_be_lost_is_refused_and_the_old_file_kept(path, leaf):
+    with pytest.raises(TypeError, match=r"model\['extra'\] is .* cannot be stored"):
+        save(path, state(1.0) | {"extra": leaf})
+    assert load(path, state(0.0))["step"] == 7
+
+
+def test_any_byte_order_and_a_long_file_name(tmp_path):
+    path, saved = tmp_path / ("m" * 250), {"w": np.array([1, 2], ">f4"), "note": "text"}
+    save(path, saved)
+    assert load(path, saved)["w"].tolist() == [1, 2]
+
+
 def test_other_errors(path):
     path.write_bytes(
         serialization.msgpack_serialize({"format": "chainrax", "version": 2})
@@ -99,7 +121,9 @@ def test_other_errors(path):
     with pytest.raises(TypeError, match=r"save\(path, model\)"):
         save(state(0.0), path)
     with pytest.raises(TypeError, match="pytree of arrays"):
-        save(path, object())
+        save(path, Chain(jnp.sin))
+    with pytest.raises(IsADirectoryError, match="is a folder"):
+        save(path.parent, state(0.0))
     with pytest.raises(FileNotFoundError, match="folder"):
         save(path.parent / "absent" / "file", state(0.0))
 

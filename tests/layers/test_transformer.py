@@ -46,6 +46,13 @@ def test_gradients(warp):
     )
 
 
+def test_float64_images_do_not_widen_a_float32_transformer(x64):
+    localizer = layers.Chain(layers.flatten, layers.Dense(np.zeros((96, 6), "f4")))
+    assert (
+        jax.eval_shape(SpatialTransformer(localizer), np.float64(IMAGES)).dtype == "f4"
+    )
+
+
 def test_the_affine_map_is_pytorchs():
     offsets = np.float32(0.2 * RNG.standard_normal((2, 6)))
     layer = fixed(offsets, degree=1, extrapolate="blend", out_shape=(5, 3))
@@ -86,6 +93,14 @@ def test_the_other_maps_against_scipy():
             "transform must be",
         ),
         (lambda: fixed(np.zeros((2, 6)))(IMAGES[0, 0]), "Add a batch axis"),
+        (
+            lambda: SpatialTransformer(layers.Dense(np.ones((9, 6))))(IMAGES[0]),
+            r"(?s)Dense at localizer of SpatialTransformer.*pass x\[None\]",
+        ),
+        (
+            lambda: fixed(None).resample(IMAGES, IMAGES[..., :1]),
+            r"grid must have shape \(2, \.\.\., 2\)",
+        ),
         (lambda: FreeForm(1).size(), "at least 2 control points"),
     ],
 )

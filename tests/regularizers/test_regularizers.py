@@ -93,6 +93,30 @@ def test_selection_by_path(options, expected):
     assert sum(leaf for leaf, flag in pairs if flag) == expected
 
 
+def test_selection_by_a_chains_names_whatever_is_frozen():
+    one, two, four = (Dense(jnp.full((1, 1), n)) for n in (1.0, 2.0, 4.0))
+    model = Chain(freeze(one), body=Chain(first=two), head=four)
+    assert reg.l1(model, select="head") == reg.l1(model, select="layers[2]") == 4
+    assert reg.l1(model, exclude=["body.first.weight", "layers[0].weight"]) == 4
+
+
+@pytest.mark.parametrize("size", [1e-30, 1e30])
+def test_group_lasso_neither_underflows_nor_overflows(size):
+    value, gradient = jax.value_and_grad(reg.group_lasso)(
+        size * jnp.array([[3.0], [4]])
+    )
+    np.testing.assert_allclose(
+        [value / size, *gradient[:, 0]], [5, 0.6, 0.8], rtol=1e-6
+    )
+
+
+def test_state_is_told_from_parameters_of_the_same_name():
+    cache = {"cache": {"w": 1.0}}
+    assert reg.l1(cache | {"w": 2.0}) == 3
+    assert reg.l1({"model": cache | {"params": {"w": 2.0}}, "opt_state": 4.0}) == 2
+    assert reg.l1([eqx.nn.Dropout(0.5), 2.0]) == 2
+
+
 def test_other_libraries_models():
     norm = nnx.BatchNorm(3, rngs=nnx.Rngs(0))
     assert reg.l2(norm) == reg.l2(nnx.state(norm)) == 3  # the scale, not the variance
@@ -115,11 +139,12 @@ def test_the_mask_steers_weight_decay():
     [
         (lambda: reg.l2({"bias": 1.0, "n": 2}), "l2: nothing is selected"),
         (lambda: reg.l1({"w": 1.0}, select="v"), "select='v' matches no leaf"),
+        (lambda: reg.l1({"w": 1.0}, exclude=0), "exclude takes a pattern"),
         (lambda: reg.elastic_net(W, l1_ratio=2), "from 0 to 1"),
         (lambda: reg.group_lasso(W, axis=4), "has no axis 4"),
         (lambda: reg.total_variation(W[0, 0]), "Add a batch axis"),
     ],
 )
 def test_bad_input_is_explained(action, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises((TypeError, ValueError), match=message):
         action()

@@ -1,8 +1,11 @@
+import re
+
 import jax
 import jax.numpy as jnp
 import pytest
 
 import chainrax as cr
+from chainrax.layers import Chain, Dense, freeze
 
 
 @cr.custom_rule
@@ -99,6 +102,15 @@ def test_promotion_inside_the_loss_is_found(x64, standard_promotion):
     report = cr.explain(lambda y: ((y - targets) ** 2).mean(), jnp.ones(2, jnp.float32))
     assert kinds(report) == ["precision"]
     assert "test_explain.py" in report.findings[0].message
+
+
+def test_a_layers_fault_is_blamed_on_the_callers_line_and_the_layers_place():
+    dead = Dense(-jnp.ones((2, 1)), activation=jax.nn.relu)
+    model = Chain(freeze(Dense(jnp.ones((2, 2)), jnp.ones(2))), head=dead)
+    (finding,) = cr.explain(lambda m: m(jnp.ones(2)), model).findings[:1]
+    assert re.search(r"relu at head, \S*test_explain\.py", finding.message)
+    (finding,) = cr.explain(lambda m: m(jnp.ones(2)), model[:1]).findings
+    assert "cut on purpose" in finding.message
 
 
 def test_rules_show_by_name_in_jaxprs():

@@ -1,13 +1,16 @@
 """The checks that users call."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
-from chainrax.check._problem import Problem, name_of
+from chainrax._support.options import choice, require_function
+from chainrax._support.paths import Patterns
+from chainrax._support.words import describe, name_of
+from chainrax.check._problem import Problem
 from chainrax.check._report import Report
 from chainrax.check._run import Options, Run
 from chainrax.rules import CustomRule, RuleError
@@ -19,7 +22,7 @@ def check_rrule(
     *args: Any,
     seed: int = 0,
     kwargs: Mapping[str, Any] | None = None,
-    fixed: Sequence[str] = (),
+    fixed: Patterns = None,
     cotangent: Any = None,
     directions: Any = None,
     rtol: float | None = None,
@@ -29,15 +32,16 @@ def check_rrule(
 ) -> Report:
     """Check reverse mode of `f` at `args` against finite differences, leaf by leaf.
 
-    Only float leaves are perturbed. No option is needed for a verdict.
+    Only float leaves outside frozen layers are perturbed. No option is needed
+    for a verdict.
 
     Args:
         f: Any JAX function, a plain `jax.custom_vjp` included.
         *args: The point; any pytrees.
         seed: Decides the random cotangents and directions.
         kwargs: Keyword arguments for `f`.
-        fixed: Paths of leaves or subtrees to leave alone, such as `"args[0].bias"`.
-            A `*` stands for anything.
+        fixed: Leaves to leave alone: parts of their paths, such as `"args[1]"` or
+            `"bias"`, in which `*` stands for anything; or a predicate on the path.
         cotangent: A tangent of the value, in place of random ones.
         directions: A tuple with one tangent per argument, or a list of such tuples,
             in place of single elements and random signs.
@@ -68,7 +72,7 @@ def check_frule(
     *args: Any,
     seed: int = 0,
     kwargs: Mapping[str, Any] | None = None,
-    fixed: Sequence[str] = (),
+    fixed: Patterns = None,
     cotangent: Any = None,
     directions: Any = None,
     rtol: float | None = None,
@@ -93,21 +97,24 @@ def _check(
     f: Callable[..., Any],
     args: tuple[Any, ...],
     kwargs: Mapping[str, Any],
-    fixed: Sequence[str],
+    fixed: Patterns,
     order: int,
     options: Options,
 ) -> Report:
     where = f"check_{mode}"
-    if not callable(f):
-        raise TypeError(f"{where} expects a function first, but got {f!r}.")
-    if order not in (1, 2):
-        raise ValueError(f"{where}: order must be 1 or 2, but is {order!r}.")
+    require_function(where, f, f"{where}(f, *args)")
+    choice(where, "order", order, (1, 2))
     if not min(options.atol, options.rtol or 0) >= 0:
         raise ValueError(f"{where}: rtol and atol must not be negative.")
-    held, notes = [fixed] if isinstance(fixed, str) else list(fixed), []
+    if not isinstance(options.seed, int | np.integer) or options.seed < 0:
+        raise ValueError(
+            f"{where}: seed must be an integer from 0 up, but is "
+            f"{describe(options.seed)}."
+        )
+    missing: list[str] = []
     with np.errstate(all="ignore"), jax.debug_nans(False), jax.debug_infs(False):
         while True:
-            problem = Problem(where, f, args, kwargs, held)
+            problem = Problem(where, f, args, kwargs, fixed, missing)
             run = Run(problem, mode, options)
             try:
                 run.check()
@@ -116,22 +123,19 @@ def _check(
                 path = problem.own_path(error.path)
                 if not isinstance(error, NotImplementedError) or not path:
                     raise
-                held.append(path)
-                notes.append(
-                    f"{path} is marked as not implemented, and was not checked."
-                )
+                missing.append(path)
         findings = run.findings
         if order == 2 and not findings:
-            second = Run(
-                _derivative(problem, run, mode),
-                mode,
-                dataclasses.replace(options, cotangent=None),
-            )
+            again = dataclasses.replace(options, cotangent=None)
+            second = Run(run.derivative(), mode, again)
             second.check()
             findings = [
                 dataclasses.replace(x, message=f"at second order, {x.message}")
                 for x in second.findings
             ]
+    notes = [f"{x} is marked as not implemented, and was not checked." for x in missing]
+    if problem.has_frozen:
+        notes.append("Frozen layers have no gradient, and were not checked.")
     findings.sort(key=lambda finding: finding.status != "fail")
     return Report(
         name_of(f),
@@ -141,12 +145,6 @@ def _check(
         (*notes, *run.notes),
         tuple(run.curves),
     )
-
-
-def _derivative(problem: Problem, run: Run, mode: str) -> Problem:
-    """The rule itself, for a fixed cotangent or tangent, as a function of the point."""
-    apply = problem.pull if mode == "rrule" else problem.push
-    return problem.replace_function(lambda floats: apply(floats, run.seeds)[1])
 
 
 def _require(report: Report) -> Report:

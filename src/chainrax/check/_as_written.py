@@ -6,9 +6,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from chainrax._support.leaves import is_differentiable
 from chainrax.check._problem import Problem
 from chainrax.check._report import Finding
-from chainrax.rules import ZeroTangent, is_differentiable, zero_tangent
+from chainrax.rules import ZeroTangent, zero_tangent
 
 # A rule may take its arguments otherwise than the function does, or need more from its
 # caller. It has run through the proper call by now, so an error here only ends a check.

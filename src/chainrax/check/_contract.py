@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from chainrax._support.words import first_line
 from chainrax.check._claims import Claims, Direction
 from chainrax.check._judge import SAFETY, Judge
 from chainrax.check._problem import Leaf, Problem, epsilon, to_host
-from chainrax.check._report import Finding, first_line, number
+from chainrax.check._report import Finding, number
 
 Mode = Callable[[Sequence[Any], Sequence[Any]], Any]
 """`Problem.pull` or `Problem.push`."""

@@ -8,8 +8,9 @@ from typing import Any
 
 import jax
 
+from chainrax._support.words import first_line
 from chainrax.check._api import checks_for
-from chainrax.check._report import Finding, Report, first_line
+from chainrax.check._report import Finding, Report
 from chainrax.rules import CustomRule
 
 RULE_TYPES = (CustomRule, jax.custom_vjp, jax.custom_jvp)
@@ -29,11 +30,8 @@ class Case:
         options = {**self.options, **options}
         try:
             args = self.make_args()
-            args = (
-                args
-                if isinstance(args, tuple) and not hasattr(args, "_fields")
-                else (args,)
-            )
+            if not isinstance(args, tuple) or hasattr(args, "_fields"):
+                args = (args,)
             checks = checks_for(self.function, args, options.get("kwargs", {}))
             return [check(self.function, *args, **options) for check in checks]
         except (Exception, SystemExit) as error:

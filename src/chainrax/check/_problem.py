@@ -11,7 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from chainrax.rules import CustomRule, canonicalize, is_differentiable
+from chainrax._support.leaves import is_differentiable, is_tracer, replaced
+from chainrax._support.models import frozen_leaves
+from chainrax._support.paths import Patterns, leaf_paths, matching
+from chainrax.rules import CustomRule, canonicalize
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,15 +48,11 @@ def epsilon(dtype: Any) -> float:
     return float(jnp.finfo(dtype).eps)
 
 
-def name_of(f: Any) -> str:
-    """What to call a function in a report."""
-    return str(getattr(f, "__name__", type(f).__name__))
-
-
 class Problem:
     """A call as a function from a list of float arrays to a list of float arrays.
 
-    A callable pytree, or the owner of a method, is perturbed too, as `self`.
+    A callable pytree, or the owner of a method, is perturbed too, as `self`. Left alone
+    are the leaves that are `fixed`, frozen, or whose derivative is `missing`.
     """
 
     def __init__(
@@ -62,7 +61,8 @@ class Problem:
         f: Callable[..., Any],
         args: tuple[Any, ...],
         kwargs: Mapping[str, Any],
-        fixed: Sequence[str],
+        fixed: Patterns,
+        missing: Sequence[str],
     ) -> None:
         self.kwargs, self.args = kwargs, args
         self._replacement: Callable[[Sequence[Any]], Any] | None = None
@@ -71,19 +71,18 @@ class Problem:
         owner = f.__self__ if isinstance(f, types.MethodType) else f
         self.rule: Any = self._method or f
         self.rule_args = (owner, *args) if is_method else args
-        pairs, self._treedef = jax.tree.flatten_with_path((owner, args))
-        paths = [
-            ("self", "args")[path[0].idx] + jax.tree_util.keystr(path[1:])
-            for path, _ in pairs
-        ]
-        held = _held(where, paths, fixed)
-        self._all = [leaf for _, leaf in pairs]
+        self._all, self._treedef = jax.tree.flatten((owner, args))
+        paths = leaf_paths(owner, "self") + leaf_paths(args, "args")
+        held = matching(where, "fixed", fixed or (), {"self": owner, "args": args})
+        frozen = frozen_leaves((owner, args))
+        self.has_frozen = any(frozen)
         self._places = [
             place
             for place, leaf in enumerate(self._all)
-            if is_differentiable(leaf) and paths[place] not in held
+            if is_differentiable(leaf)
+            and not (held[place] or frozen[place] or paths[place] in missing)
         ]
-        if any(isinstance(leaf, jax.core.Tracer) for leaf in self._all):
+        if any(map(is_tracer, self._all)):
             raise TypeError(
                 f"{where} needs concrete arguments, but got a tracer. Call it outside "
                 "jit, grad and vmap."
@@ -100,9 +99,7 @@ class Problem:
         """The function's own value at other floats."""
         if self._replacement is not None:
             return self._replacement(floats)
-        leaves = list(self._all)
-        for place, array in zip(self._places, floats, strict=True):
-            leaves[place] = array
+        leaves = replaced(self._all, self._places, floats)
         owner, args = jax.tree.unflatten(self._treedef, leaves)
         if self._method is not None:
             return self._method(owner, *args, **self.kwargs)
@@ -126,15 +123,15 @@ class Problem:
         """The leaf that a rule's error names, or "" if it is none of ours."""
         if self._method is not None and (match := re.match(r"args\[(\d+)\]", path)):
             position = int(match[1])
-            path = (f"args[{position - 1}]" if position else "self") + path[
-                match.end() :
-            ]
+            root = f"args[{position - 1}]" if position else "self"
+            path = root + path[match.end() :]
         return path if any(leaf.path == path for leaf in self.leaves) else ""
 
     def direction(self, tangents: Any) -> list[np.ndarray]:
         """One tangent per argument, as one flat array for each leaf."""
         parts: list[Any] = [None] * (len(self._all) - len(jax.tree.leaves(self.args)))
-        parts += dense_parts(self.args, tangents)
+        is_bare = len(self.args) == 1 and type(tangents) is not tuple
+        parts += dense_parts(self.args, (tangents,) if is_bare else tangents)
         return [
             np.zeros_like(leaf.values) if parts[place] is None else parts[place]
             for leaf, place in zip(self.leaves, self._places, strict=True)
@@ -170,19 +167,3 @@ def dense_parts(primal: Any, tangent: Any) -> list[Any]:
 def _like(arrays: Sequence[Any], models: Sequence[Any]) -> list[jax.Array]:
     pairs = zip(arrays, models, strict=True)
     return [jnp.asarray(array).astype(model.dtype) for array, model in pairs]
-
-
-def _held(where: str, paths: list[str], fixed: Sequence[str]) -> set[str]:
-    """The paths at or below one of `fixed`, in which `*` stands for anything."""
-    held: set[str] = set()
-    for pattern in [fixed] if isinstance(fixed, str) else fixed:
-        text = ".*".join(map(re.escape, pattern.replace('"', "'").split("*")))
-        matches = [path for path in paths if re.match(rf"{text}($|[.\[])", path)]
-        if not matches:
-            known = [path for path in paths if path != "self"]
-            raise ValueError(
-                f"{where}: fixed={pattern!r} matches no leaf. Use one of {known[:12]}, "
-                "the start of one, or a pattern such as '*.bias'."
-            )
-        held.update(matches)
-    return held

@@ -18,6 +18,12 @@ class Finding:
         index: The element, where one can be blamed.
         expected: The derivative that finite differences give there.
         actual: The derivative that the rule gives there.
+
+    Examples:
+        >>> import jax.numpy as jnp, chainrax as cr
+        >>> (finding,) = cr.check_rrule(jnp.abs, jnp.array([1.0, 0.0])).findings
+        >>> finding.kind, finding.path, finding.index
+        ('kink', 'args[0]', (1,))
     """
 
     status: Status
@@ -52,6 +58,11 @@ class Report:
         findings: The faults, and then what could not be tested.
         notes: What is worth knowing, but does not change the verdict.
         curves: With `curves=True`, the error against the step size for each leaf.
+
+    Examples:
+        >>> import jax.numpy as jnp, chainrax as cr
+        >>> cr.check_rrule(jnp.sin, 1.0)
+        rrule of sin: pass (seed=0)
     """
 
     name: str
@@ -80,12 +91,6 @@ class Report:
         lines = [f"{self.mode} of {self.name}: {self.status} (seed={self.seed})"]
         lines += [f"  {finding}" for finding in self.findings]
         return "\n".join(lines + [f"  note: {note}" for note in self.notes])
-
-
-def first_line(error: BaseException) -> str:
-    """An exception as one line of a report."""
-    lines = str(error).strip().splitlines()
-    return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__
 
 
 def number(value: Any, digits: int = 6) -> str:

@@ -4,20 +4,21 @@ import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
-import jax
 import numpy as np
 
+from chainrax._support.words import first_line
 from chainrax.check import _as_written, _contract
+from chainrax.check._as_given import AsGiven
 from chainrax.check._claims import Claims, ForwardClaims, ReverseClaims
 from chainrax.check._diagnosis import Diagnosis
 from chainrax.check._judge import Judge, default_rtol
 from chainrax.check._precise import Precise, divided, joined
 from chainrax.check._problem import Leaf, Problem, epsilon, to_host
-from chainrax.check._report import Curve, Finding, first_line
+from chainrax.check._report import Curve, Finding
 from chainrax.check._survey import Survey
 from chainrax.check._tangents import draw_like
 from chainrax.check._value import Value
-from chainrax.rules import CustomRule, RuleError
+from chainrax.rules import CustomRule
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +39,6 @@ class Run:
     def __init__(self, problem: Problem, mode: str, options: Options) -> None:
         self._problem, self._options = problem, options
         self._reverse = mode == "rrule"
-        self._mode = problem.pull if self._reverse else problem.push
         self._rng = np.random.default_rng(options.seed)
         given = options.directions
         given = given if isinstance(given, list) else [] if given is None else [given]
@@ -72,7 +72,7 @@ class Run:
             message = "the function's value is not finite. Check at another point."
             return self._stop("inconclusive", "domain", message)
         if isinstance(rule := problem.rule, CustomRule) and not any(
-            self._problem.own_rules()
+            problem.own_rules()
         ):
             message = (
                 f"no rule of {rule.__name__} applies to these arguments, so autodiff "
@@ -84,9 +84,20 @@ class Run:
         if not self.weights.any() or (moves and not any(moves)):
             message = "the given cotangent or directions are all zeros."
             return self._stop("inconclusive", "untested", message)
-        if self._check_as_given(np.isfinite(centre).all()):
+        if self._reverse:
+            vectors = divided(self.weights[0], self.outputs)
+        else:
+            vectors = draw_like(self._rng, problem.point)
+        self.given = AsGiven(problem, self._value, vectors, reverse=self._reverse)
+        self._add(self.given.check())
+        if self.given.results is not None:
             self._check_numbers()
             self._check_as_written()
+
+    def derivative(self) -> Problem:
+        """The rule itself, for fixed seeds, as a function of the point."""
+        given = self.given
+        return self._problem.replace_function(lambda x: given.mode(x, given.seeds)[1])
 
     def _check_as_written(self) -> None:
         rrule, frule = self._problem.own_rules()
@@ -95,87 +106,22 @@ class Run:
         elif rrule and frule:
             values = _as_written.frule_value(self._problem, frule) or []
             if list(map(np.shape, values)) == list(map(np.shape, self.outputs)):
-                rtol = self._eps**0.5
+                rtol = self.given.eps**0.5
                 self._add(
                     _contract.check_value(self._value.paths, self.outputs, values, rtol)
                 )
 
-    def _check_as_given(self, is_finite: bool) -> bool:
-        """Run the rule in the user's own precision. False if it cannot run at all."""
-        problem = self._problem
-        models = self.outputs if self._reverse else problem.point
-        vectors = (
-            divided(self.weights[0], models)
-            if self._reverse
-            else draw_like(self._rng, models)
-        )
-        seeds = [
-            vector.reshape(model.shape).astype(model.dtype)
-            for vector, model in zip(vectors, models, strict=True)
-        ]
-        eps = max(epsilon(x.dtype) for x in (*problem.point, *self.outputs))
-        jit_error = None
-        try:
-            self._values, results = jax.block_until_ready(
-                jax.jit(self._mode)(problem.point, seeds)
-            )
-        except Exception as error:
-            jit_error = error
-        if jit_error is not None:
-            try:
-                self._values, results = self._mode(problem.point, seeds)
-            except RuleError as error:
-                if isinstance(error, NotImplementedError) and problem.own_path(
-                    error.path
-                ):
-                    raise
-                self._stop(
-                    "fail",
-                    "contract",
-                    str(error),
-                    problem.own_path(error.path) or error.path,
-                )
-                return False
-            except Exception as error:
-                self._stop("fail", "crash", f"the rule raised {first_line(error)}")
-                return False
-            if self._value.traces:
-                message = f"the rule does not work under jit: {first_line(jit_error)}"
-                self._stop("fail", "jit", message)
-            else:
-                self.notes.append("The function itself does not work under jit.")
-
-        if self._reverse:
-            about = [leaf.path for leaf in problem.leaves], problem.point
-        else:
-            about = self._value.paths, self.outputs
-        what = "cotangent" if self._reverse else "tangent"
-        is_finite &= (
-            all(np.isfinite(leaf.values).all() for leaf in problem.leaves)
-            or self._reverse
-        )
-        self._add(
-            finding
-            for finding in _contract.check_results(*about, results, what)
-            if is_finite or finding.kind != "nan"
-        )
-        if jit_error is None:
-            self._add(_contract.check_vmap(problem, self._mode, seeds, results, eps))
-        self.seeds, self._eps, self._results, self._about = (
-            seeds,
-            eps,
-            results,
-            about[0],
-        )
-        return True
-
     def _check_value(self, function: Precise) -> None:
         """Rounding explains a difference only if it vanishes in double precision."""
         paths, problem = self._value.paths, self._problem
-        rtol = default_rtol(self._eps, loops=function.traits.loops)
-        if not list(_contract.check_value(paths, self.outputs, self._values, rtol)):
+        rtol = default_rtol(self.given.eps, loops=function.traits.loops)
+        if not list(
+            _contract.check_value(paths, self.outputs, self.given.values, rtol)
+        ):
             return
-        rule = Precise(lambda *x: self._mode(x, self.seeds)[0], problem.point)
+        rule = Precise(
+            lambda *x: self.given.mode(x, self.given.seeds)[0], problem.point
+        )
         shaped = [
             array.reshape(output.shape)
             for array, output in zip(function.at_point, self.outputs, strict=True)
@@ -198,11 +144,16 @@ class Run:
             function, claims, self.weights, dtypes, options.rtol, options.atol
         )
         for who, traits in (("function", function.traits), ("rule", claims.traits)):
-            if traits.narrowest is not None and epsilon(traits.narrowest) > self._eps:
+            if (
+                traits.narrowest is not None
+                and epsilon(traits.narrowest) > self.given.eps
+            ):
                 self.notes.append(f"The {who} rounds to {traits.narrowest} inside.")
 
-        precise = claims.apply(list(map(to_host, self.seeds)))
-        self._add(_contract.check_precision(self._about, self._results, precise))
+        precise = claims.apply(list(map(to_host, self.given.seeds)))
+        self._add(
+            _contract.check_precision(self.given.paths, self.given.results, precise)
+        )
 
         blamed = {finding.path for finding in self.findings if finding.kind == "nan"}
         surveys = [self._survey(judge, leaf) for leaf in problem.leaves]

@@ -191,9 +191,8 @@ class Survey:
         if agrees and is_resolved:
             return ""
         if not agrees and trouble != "flat":
-            is_singular = not np.isfinite(claim) and not slack < abs(
-                estimate.value[row]
-            )
+            is_hidden = not slack < abs(estimate.value[row])
+            is_singular = is_hidden and not np.isfinite(claim)
             return "noise" if is_singular else "mismatch"
 
         opinion = judge.second_opinion(trial.direction)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from chainrax._support.leaves import is_differentiable
 from chainrax.check._problem import epsilon, to_host
 from chainrax.check._report import number
 from chainrax.rules import (
@@ -15,7 +16,6 @@ from chainrax.rules import (
     Thunk,
     ZeroTangent,
     canonicalize,
-    is_differentiable,
 )
 
 
@@ -143,16 +143,13 @@ def _compare_arrays(path: str, a: Any, b: Any, rtol: float | None, atol: float) 
             f"test_approx: {path} has shape {np.shape(a)}, but expected {np.shape(b)}."
         )
     if rtol is None:
-        rtol = (
-            max(epsilon(np.asarray(x).dtype) for x in (a, b) if is_differentiable(x))
-            ** 0.5
-        )
+        floats = filter(is_differentiable, (a, b))
+        rtol = max(epsilon(np.asarray(x).dtype) for x in floats) ** 0.5
     x, y = to_host(a), to_host(b)
     with np.errstate(invalid="ignore"):
         gaps = np.where(x == y, 0, np.nan_to_num(np.abs(x - y), nan=np.inf))
-    if gaps.max(initial=0) > atol + rtol * np.nan_to_num(np.abs(y), posinf=0).max(
-        initial=0
-    ):
+    size = np.nan_to_num(np.abs(y), posinf=0).max(initial=0)
+    if gaps.max(initial=0) > atol + rtol * size:
         worst = gaps.argmax()
         index = list(map(int, np.unravel_index(worst, np.shape(a))))
         raise AssertionError(

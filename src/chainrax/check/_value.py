@@ -6,10 +6,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from chainrax._support.leaves import is_differentiable, split
+from chainrax._support.paths import leaf_paths
 from chainrax.check._precise import joined
 from chainrax.check._problem import Problem, dense_parts, epsilon, to_host
 from chainrax.check._tangents import draw_like
-from chainrax.rules import is_differentiable
 
 _OWN_COTANGENTS = 6
 
@@ -34,11 +35,8 @@ class Value:
         except Exception:
             self.outputs = list(map(jax.numpy.asarray, evaluate(problem.point)))
             self.traces = False
-        self.paths = [
-            "output" + jax.tree_util.keystr(path)
-            for path, leaf in jax.tree.leaves_with_path(self._skeleton)
-            if is_differentiable(leaf)
-        ]
+        _, floats = split(self._skeleton, is_differentiable)
+        self.paths = floats.pick(leaf_paths(self._skeleton, "output"))
 
     def vector(self) -> np.ndarray:
         """All outputs as one."""

@@ -1,6 +1,7 @@
 """Running a traced function in double precision, whatever it casts to inside."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
+from chainrax._support.jaxprs import bind, interpret
+from chainrax._support.leaves import is_inexact
 from chainrax.check._problem import epsilon, widest
 
 DOUBLE = epsilon(np.float64)
@@ -41,13 +44,8 @@ class Traits:
     opaque: bool = False
 
 
-def _is_float(typed: Any) -> bool:
-    dtype = getattr(typed, "dtype", None)
-    return dtype is not None and bool(jax.dtypes.issubdtype(dtype, jnp.inexact))
-
-
 def _wide(value: Any, aval: Any) -> Any:
-    return jnp.asarray(value).astype(widest(aval.dtype)) if _is_float(aval) else value
+    return jnp.asarray(value).astype(widest(aval.dtype)) if is_inexact(aval) else value
 
 
 def run_wide(closed: Any, inputs: Sequence[Any], traits: Traits) -> list[Any]:
@@ -55,25 +53,8 @@ def run_wide(closed: Any, inputs: Sequence[Any], traits: Traits) -> list[Any]:
 
     Hand-written rules are left out, so autodiff of this is a second opinion.
     """
-    jaxpr = closed.jaxpr
-    known = {
-        var: _wide(value, var.aval)
-        for var, value in zip(jaxpr.constvars, closed.consts, strict=True)
-    }
-    known.update(zip(jaxpr.invars, inputs, strict=True))
-
-    def read(atoms: Sequence[Any]) -> list[Any]:
-        return [
-            _wide(atom.val, atom.aval)
-            if isinstance(atom, core.Literal)
-            else known[atom]
-            for atom in atoms
-        ]
-
-    for eqn in jaxpr.eqns:
-        results = _step(eqn, read(eqn.invars), traits)
-        known.update(zip(eqn.outvars, results, strict=True))
-    return read(jaxpr.outvars)
+    step = functools.partial(_step, traits=traits)
+    return interpret(closed.jaxpr, closed.consts, inputs, step, _wide)
 
 
 def _step(eqn: Any, values: list[Any], traits: Traits) -> list[Any]:
@@ -88,29 +69,25 @@ def _step(eqn: Any, values: list[Any], traits: Traits) -> list[Any]:
     if any(word in name for word in _TYPED) or list(core.jaxprs_in_params(params)):
         _note_unwidened(eqn, traits)
         values = [
-            value.astype(var.aval.dtype) if _is_float(var.aval) else value
+            value.astype(var.aval.dtype) if is_inexact(var.aval) else value
             for value, var in zip(values, eqn.invars, strict=True)
         ]
     else:
         for key in ("new_dtype", "preferred_element_type", "dtype"):
-            if params.get(key) is not None and _is_float(eqn.outvars[0].aval):
+            if params.get(key) is not None and is_inexact(eqn.outvars[0].aval):
                 params[key] = widest(params[key])
     if name == "pure_callback":
         results = _call_host(eqn, values)
     else:
-        with eqn.ctx.manager:
-            out = eqn.primitive.bind(*values, **eqn.primitive.get_bind_params(params))
-        results = out if eqn.primitive.multiple_results else [out]
+        results = bind(eqn, values, params)
     return [_wide(x, var.aval) for x, var in zip(results, eqn.outvars, strict=True)]
 
 
 def _bounded_loop(params: Any, values: list[Any], traits: Traits) -> list[Any]:
     """A while loop that gives NaN where a step has kept it from converging."""
     traits.loops = True
-    first, second = (
-        params["cond_nconsts"],
-        params["cond_nconsts"] + params["body_nconsts"],
-    )
+    first = params["cond_nconsts"]
+    second = first + params["body_nconsts"]
 
     def goes_on(state: Any) -> Any:
         (flag,) = run_wide(params["cond_jaxpr"], [*values[:first], *state[1]], traits)
@@ -128,7 +105,7 @@ def _bounded_loop(params: Any, values: list[Any], traits: Traits) -> list[Any]:
 
     turns, results = jax.lax.while_loop(goes_on, turn, (0, values[second:]))
     return [
-        jnp.where(turns < _MAX_TURNS, x, jnp.nan) if _is_float(x) else x
+        jnp.where(turns < _MAX_TURNS, x, jnp.nan) if is_inexact(x) else x
         for x in results
     ]
 
@@ -137,7 +114,7 @@ def _note_cast(eqn: Any, traits: Traits) -> None:
     if eqn.primitive.name != "convert_element_type":
         return
     before, after = eqn.invars[0].aval, eqn.outvars[0].aval
-    if _is_float(before) and _is_float(after) and not before.weak_type:
+    if is_inexact(before) and is_inexact(after) and not before.weak_type:
         known = epsilon(traits.narrowest or before.dtype)
         if epsilon(after.dtype) > max(epsilon(before.dtype), known):
             traits.narrowest = after.dtype
@@ -149,9 +126,9 @@ def _note_unwidened(eqn: Any, traits: Traits) -> None:
     traits.opaque |= "callback" in name or "ffi" in name
     # Floats made from integers alone, such as random draws, do not move with the point.
     if any(
-        _is_float(var.aval) and not isinstance(var, core.Literal) for var in eqn.invars
+        is_inexact(var.aval) and not isinstance(var, core.Literal) for var in eqn.invars
     ):
-        spacings = [epsilon(v.aval.dtype) for v in eqn.outvars if _is_float(v.aval)]
+        spacings = [epsilon(v.aval.dtype) for v in eqn.outvars if is_inexact(v.aval)]
         traits.eps = max([traits.eps, *spacings])
     for jaxpr in core.jaxprs_in_params(eqn.params):
         for inner in jaxpr.eqns:
@@ -176,7 +153,7 @@ def _call_host(eqn: Any, values: list[Any]) -> list[Any]:
             except Exception:
                 # Host code often raises for a step outside its domain.
                 results = [
-                    np.full(a.shape, np.nan if _is_float(a) else 0) for a in outs
+                    np.full(a.shape, np.nan if is_inexact(a) else 0) for a in outs
                 ]
         return [
             np.array(result, aval.dtype).reshape(-1).view(np.uint8)
@@ -188,7 +165,7 @@ def _call_host(eqn: Any, values: list[Any]) -> list[Any]:
     ]
     buffers = [jnp.ravel(jnp.asarray(value)).view(np.uint8) for value in values]
     # Without this guard, autodiff would see the bytes as constants and give zeros.
-    buffers = _refuse_derivative(buffers, [x for x in values if _is_float(x)])
+    buffers = _refuse_derivative(buffers, [x for x in values if is_inexact(x)])
     results = jax.pure_callback(call, shapes, *buffers)
     return [
         result.view(aval.dtype).reshape(aval.shape)

@@ -9,8 +9,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from chainrax._support.words import first_line
 from chainrax.check._discovery import find_rules
-from chainrax.check._report import first_line
 from chainrax.cli._errors import UsageError
 
 OWN = ("chainrax.interp", "chainrax.layers", "chainrax.regularizers")
@@ -66,11 +66,16 @@ def _in_folder(folder: Path, package: str = "") -> Iterator[Found]:
             p[0] == "." or p == "site-packages" for p in parts
         ):
             continue
-        dotted = ".".join((package, *parts)).removesuffix(".__init__")
         try:
-            yield from _in_module(_load(dotted if package else str(path)))
+            yield from _in_module(
+                _load(_module_name(package, *parts) if package else str(path))
+            )
         except UsageError as error:
             yield Found(str(path), None, str(error))
+
+
+def _module_name(*parts: str) -> str:
+    return ".".join(parts).removesuffix(".__init__")
 
 
 def _attribute(module: ModuleType, name: str) -> Any:
@@ -111,14 +116,9 @@ def _load_file(path: Path) -> ModuleType:
     while (root / "__init__.py").is_file():
         root = root.parent
     _search(root)
-    name = ".".join(path.relative_to(root).with_suffix("").parts).removesuffix(
-        ".__init__"
-    )
-    known = (
-        importlib.util.find_spec(name)
-        if all(map(str.isidentifier, name.split(".")))
-        else None
-    )
+    name = _module_name(*path.relative_to(root).with_suffix("").parts)
+    is_importable = all(map(str.isidentifier, name.split(".")))
+    known = importlib.util.find_spec(name) if is_importable else None
     if known and known.origin and Path(known.origin).resolve() == path:
         return importlib.import_module(name)
     # The name is taken by another module, or is none that Python could import.

@@ -10,10 +10,13 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from chainrax.interp._spec import BSpline, NoInterp, per_axis
+from chainrax._support.options import per_axis
+from chainrax._support.words import describe
+from chainrax.interp._spec import BSpline, NoInterp
 from chainrax.interp._spline import (
     Recipe,
     as_array,
+    as_coordinates,
     checked_extrapolations,
     checked_fill,
     make_recipe,
@@ -38,6 +41,13 @@ class Interpolant:
         spacing: The distance between its samples, or None.
         shape: The shape of the data.
         spec: How each axis is interpolated.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from chainrax.interp import BSpline, interpolate
+        >>> plane = interpolate(jnp.arange(6.0).reshape(2, 3), BSpline(1))
+        >>> float(plane(0.5, 1.5)), plane.gradient(0.5, 1.5).tolist()
+        (3.0, [3.0, 1.0])
     """
 
     coefficients: jax.Array
@@ -94,15 +104,7 @@ class Interpolant:
                 f"Interpolant: data of shape {self.shape} takes {len(self.shape)} "
                 f"coordinates, one argument for each axis, but got {len(coords)}."
             )
-        arrays = [as_array("Interpolant", "a coordinate", x, real=True) for x in coords]
-        try:
-            jnp.broadcast_shapes(*(array.shape for array in arrays))
-        except ValueError:
-            raise ValueError(
-                f"Interpolant: the coordinates have the shapes "
-                f"{[array.shape for array in arrays]}, which do not broadcast."
-            ) from None
-        return arrays
+        return as_coordinates("Interpolant", coords)
 
     def _values(self, points: jax.Array, slab: jax.Array | None) -> jax.Array:
         if self.origin is not None and self.spacing is not None:
@@ -116,9 +118,8 @@ class Interpolant:
         if slab is not None:
             points = jnp.concatenate([slab[..., None], points], axis=-1)
         fill = jnp.zeros((), self._dtype) if self.fill is None else self.fill
-        return self._recipe.evaluate(self.coefficients, points, fill, 0, self._dtype)[
-            ..., 0
-        ]
+        values = self._recipe.evaluate(self.coefficients, points, fill, 0, self._dtype)
+        return values[..., 0]
 
 
 def _slab(indices: list[tuple[jax.Array, int]], dtype: Any) -> jax.Array | None:
@@ -135,15 +136,8 @@ def _slab(indices: list[tuple[jax.Array, int]], dtype: Any) -> jax.Array | None:
 @functools.partial(jax.jit, static_argnums=2, inline=True)
 def _derivative(spline: Interpolant, coords: list[jax.Array], order: int) -> jax.Array:
     dtype = spline.coefficients.dtype
-    shape = jnp.broadcast_shapes(*(x.shape for x in coords))
-    axes = list(
-        zip(
-            (jnp.broadcast_to(x, shape) for x in coords),
-            spline.spec,
-            spline.shape,
-            strict=True,
-        )
-    )
+    coords = jnp.broadcast_arrays(*coords)
+    axes = list(zip(coords, spline.spec, spline.shape, strict=True))
     slab = _slab(
         [(x, size) for x, kind, size in axes if isinstance(kind, NoInterp)], dtype
     )
@@ -209,7 +203,8 @@ def interpolate(
     for entry in spec:
         if not isinstance(entry, BSpline | NoInterp):
             raise TypeError(
-                f"{where}: spec must hold BSplines or NoInterps, but got {entry!r}."
+                f"{where}: spec must hold BSplines or NoInterps, but got "
+                f"{describe(entry)}. Write, for example, BSpline(3)."
             )
     smooth = [dim for dim, entry in enumerate(spec) if isinstance(entry, BSpline)]
     indexed = [dim for dim in range(data.ndim) if dim not in smooth]

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import jax
 
-TARGETS = ("chainrax_value", "chainrax_pullback", "chainrax_prefilter")
+VALUE, PULLBACK, PREFILTER = "chainrax_value", "chainrax_pullback", "chainrax_prefilter"
 _FILE = "chainrax/interp/kernel/libchainrax.so"
 
 
@@ -48,7 +48,7 @@ def backend_info() -> BackendInfo:
                 f"the kernel was built for XLA's FFI {built}, but jaxlib has "
                 f"{running}; install chainrax again",
             )
-        for target in TARGETS:
+        for target in (VALUE, PULLBACK, PREFILTER):
             handler = jax.ffi.pycapsule(getattr(library, target))
             jax.ffi.register_ffi_target(target, handler, platform="cpu")
             jax.ffi.register_ffi_target_as_batch_partitionable(target)

@@ -12,7 +12,7 @@ from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
 from chainrax.interp._axis import Plan, pieces
-from chainrax.interp._library import backend_info
+from chainrax.interp._library import PREFILTER, PULLBACK, VALUE, backend_info
 
 _EXTRAPOLATIONS = ("fill", "flat", "line", "periodic", "reflect", "wrap")
 
@@ -58,7 +58,7 @@ def value(
     """See `_xla.value`."""
     shape = (*coords.shape[:-1], data.shape[-1])
     operands = _padded(plan, data), coords, plan.fill(fill)
-    return _call("chainrax_value", operands, [shape], _encode(plan), batch)
+    return _call(VALUE, operands, [shape], _encode(plan), batch)
 
 
 def pullback(
@@ -76,7 +76,7 @@ def pullback(
         operand.shape if flag else (*data.shape[:batch], 0)
         for operand, flag in zip(operands, wanted, strict=False)
     ]
-    results = _call("chainrax_pullback", operands, shapes, _encode(plan), batch)
+    results = _call(PULLBACK, operands, shapes, _encode(plan), batch)
     if wanted[0]:
         results[0] = jax.lax.slice(results[0], (0,) * data.ndim, data.shape)
     return [result for result, flag in zip(results, wanted, strict=True) if flag]
@@ -86,7 +86,7 @@ def prefilter(data: jax.Array, factors: Any, axis: int, batch: int) -> jax.Array
     """Apply a `Filter` along a negative `axis`."""
     (pole,), read, write = factors.poles, factors.read, factors.write
     numbers = (-axis, *read.shape, pole, (1 - pole) ** 2, *read.flat, *write.flat)
-    return _call("chainrax_prefilter", [data], [data.shape], numbers, batch)[0]
+    return _call(PREFILTER, [data], [data.shape], numbers, batch)[0]
 
 
 def _call(
@@ -123,7 +123,7 @@ def _lower_call(
     lowering = jax.ffi.ffi_lowering(
         target,
         extra_attributes=attributes,
-        operand_output_aliases={0: 0} if target == "chainrax_prefilter" else None,
+        operand_output_aliases={0: 0} if target == PREFILTER else None,
     )
     return lowering(ctx, *operands, plan=np.array(numbers, np.float64))
 

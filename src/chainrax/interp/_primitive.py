@@ -8,6 +8,8 @@ import jax
 from jax.extend import core
 from jax.interpreters import ad, mlir
 
+from chainrax._support.leaves import replaced
+from chainrax._support.mesh import auto_sharded, vary, varying_axes
 from chainrax.interp import _native
 
 Implementation = Callable[..., list[jax.Array]]
@@ -52,20 +54,9 @@ def define(
 def automatic(
     function: Implementation, avals: Sequence[Any], params: dict[str, Any]
 ) -> Implementation:
-    """On an explicit mesh, leave the sharding inside `function` to the compiler."""
-    function = functools.partial(function, **params)
-    mesh = avals[0].sharding.mesh
-    if not mesh.explicit_axes:
-        return function
-
-    def wrapped(*operands: Any) -> list[jax.Array]:
-        shardings = [aval.sharding for aval in avals]
-        with jax.sharding.use_abstract_mesh(mesh):
-            return jax.sharding.auto_axes(
-                function, axes=mesh.explicit_axes, out_sharding=shardings
-            )(*operands)
-
-    return wrapped
+    """`function` with its parameters, free to shard its insides as it likes."""
+    shardings = [aval.sharding for aval in avals]
+    return auto_sharded(functools.partial(function, **params), shardings)
 
 
 def jvp_of(
@@ -75,8 +66,7 @@ def jvp_of(
     moving = [i for i, t in enumerate(tangents) if isinstance(t, jax.Array)]
 
     def of_moving(*values: Any) -> Any:
-        at = dict(zip(moving, values, strict=True))
-        return function(*(at.get(i, primal) for i, primal in enumerate(primals)))
+        return function(*replaced(primals, moving, values))
 
     return jax.jvp(
         of_moving, [primals[i] for i in moving], [tangents[i] for i in moving]
@@ -91,13 +81,7 @@ def as_arrays(tangents: Sequence[Any]) -> list[Any]:
 def alike(arrays: Sequence[jax.Array], batch: int) -> list[jax.Array]:
     """Shard the first `batch` axes of all arrays alike, and no other axis."""
     avals = list(map(jax.typeof, arrays))
-    varying = frozenset().union(*(aval.mat.varying for aval in avals))
-    arrays = [
-        jax.lax.pcast(array, tuple(missing), to="varying")
-        if (missing := varying - aval.mat.varying)
-        else array
-        for array, aval in zip(arrays, avals, strict=True)
-    ]
+    arrays = [vary(array, varying_axes(avals)) for array in arrays]
     shardings = [aval.sharding for aval in avals if aval.sharding.mesh.explicit_axes]
     if not shardings:
         return list(arrays)

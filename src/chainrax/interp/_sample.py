@@ -7,11 +7,12 @@ from typing import Any
 import jax
 from jax.typing import ArrayLike
 
-from chainrax.interp._spec import make_spline, per_axis
+from chainrax._support.images import check_batches
+from chainrax._support.options import per_axis
+from chainrax.interp._spec import make_spline
 from chainrax.interp._spline import (
     Recipe,
     as_array,
-    check_batches,
     checked_extrapolations,
     checked_fill,
     make_recipe,

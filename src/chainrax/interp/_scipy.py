@@ -6,9 +6,16 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
+from chainrax._support.options import choice
 from chainrax.interp._sample import run
-from chainrax.interp._spec import BSpline, choice
-from chainrax.interp._spline import as_array, checked_fill, make_recipe, result_dtype
+from chainrax.interp._spec import BSpline
+from chainrax.interp._spline import (
+    as_array,
+    as_coordinates,
+    checked_fill,
+    make_recipe,
+    result_dtype,
+)
 
 # The boundary, the grid and the extrapolation of each mode.
 _MODES = {
@@ -70,7 +77,7 @@ def map_coordinates(
         raise TypeError(
             f"{where}: output must be a dtype, since JAX arrays are immutable."
         )
-    arrays = [as_array(where, "coordinates", x, real=True) for x in coordinates]
+    arrays = as_coordinates(where, coordinates)
     order = choice(where, "order", order, range(6))
     boundary, grid, extrapolate = _MODES[choice(where, "mode", mode, list(_MODES))]
     recipe = make_recipe(

@@ -1,10 +1,9 @@
 """The choices that a user makes for each axis, and their checking."""
 
 import dataclasses
-import operator
-from collections.abc import Sequence
 from typing import Any
 
+from chainrax._support.options import choice
 from chainrax.interp._axis import Axis, Ends
 
 BACKENDS = ("auto", "native", "xla")
@@ -25,34 +24,17 @@ _EQUATIONS: dict[tuple[int, str, str], tuple[float, ...]] = {
 }
 
 
-def choice(where: str, name: str, value: Any, options: Sequence[Any]) -> Any:
-    """Check an option that has a few allowed values."""
-    is_plain = isinstance(value, str) or (
-        hasattr(value, "__index__") and not isinstance(value, bool)
-    )
-    if not is_plain or value not in options:
-        raise ValueError(
-            f"{where}: {name} must be one of {', '.join(map(repr, options))}, but is "
-            f"{value!r}."
-        )
-    return value if isinstance(value, str) else operator.index(value)
-
-
-def per_axis(where: str, name: str, value: Any, count: int) -> tuple[Any, ...]:
-    """One value for each axis, from one for all or from a sequence."""
-    if not isinstance(value, tuple | list):
-        return (value,) * count
-    if len(value) != count:
-        raise ValueError(
-            f"{where}: {name} must be one value, or one for each of the {count} axes, "
-            f"but has {len(value)} entries."
-        )
-    return tuple(value)
-
-
 @dataclasses.dataclass(frozen=True)
 class NoInterp:
-    """An axis that is indexed by an integer, such as a batch or channel axis."""
+    """An axis that is indexed by an integer, such as a batch or channel axis.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from chainrax.interp import BSpline, NoInterp, interpolate
+        >>> rows = interpolate(jnp.arange(6.0).reshape(2, 3), [NoInterp(), BSpline(1)])
+        >>> rows(jnp.arange(2), 0.5).tolist()
+        [0.5, 3.5]
+    """
 
 
 @dataclasses.dataclass(frozen=True)

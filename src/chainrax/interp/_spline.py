@@ -2,17 +2,18 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from chainrax._support.options import choice
 from chainrax.interp import _native
 from chainrax.interp._axis import Axis, Plan
 from chainrax.interp._prefilter import prefilter
 from chainrax.interp._sampler import evaluate
-from chainrax.interp._spec import BACKENDS, EXTRAPOLATIONS, BSpline, choice, make_axis
+from chainrax.interp._spec import BACKENDS, EXTRAPOLATIONS, BSpline, make_axis
 
 # SciPy continues the samples by this many before it filters them.
 _MARGIN = 12
@@ -29,6 +30,20 @@ def as_array(where: str, name: str, value: Any, *, real: bool = False) -> jax.Ar
     if real and jnp.iscomplexobj(array):
         raise TypeError(f"{where}: {name} must be real, but is {array.dtype}.")
     return array
+
+
+def as_coordinates(where: str, coords: Iterable[Any]) -> list[jax.Array]:
+    """Check one array of coordinates for each axis."""
+    arrays = [as_array(where, "a coordinate", x, real=True) for x in coords]
+    shapes = [array.shape for array in arrays]
+    try:
+        jnp.broadcast_shapes(*shapes)
+    except ValueError:
+        raise ValueError(
+            f"{where}: the coordinates have the shapes {shapes}, which do not "
+            "broadcast."
+        ) from None
+    return arrays
 
 
 def result_dtype(data: jax.Array, *coords: jax.Array) -> Any:
@@ -64,29 +79,6 @@ def make_plan(
             f"{_MAX_SLABS:,}. Sample it in parts."
         )
     return plan
-
-
-def check_batches(where: str, name: str, images: jax.Array, coords: jax.Array) -> int:
-    """Check `(N, *spatial, C)` against `(N, *out, D)`, and return D."""
-    rank = images.ndim - 2
-    if rank < 1:
-        raise ValueError(
-            f"{where}: images must have shape (N, *spatial, C), but have shape "
-            f"{images.shape}. Add a batch axis and a channel axis."
-        )
-    if (
-        coords.ndim < 2
-        or coords.shape[-1] != rank
-        or coords.shape[0] != images.shape[0]
-    ):
-        raise ValueError(
-            f"{where}: for images of shape {images.shape}, which are (N, *spatial, C), "
-            f"{name} must have shape ({images.shape[0]}, ..., {rank}), but has shape "
-            f"{coords.shape}. Channels and coordinates go last."
-        )
-    if 0 in images.shape[1:-1]:
-        raise ValueError(f"{where}: images of shape {images.shape} have no samples.")
-    return rank
 
 
 def checked_fill(where: str, fill: Any, dtype: Any) -> jax.Array:

@@ -1,7 +1,7 @@
 """`grid_sample` and `affine_grid`, with PyTorch's results and channels last."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from chainrax._support.images import check_batches
+from chainrax._support.options import choice
 from chainrax.interp._axis import Axis, Basis, Ends
 from chainrax.interp._sample import run
-from chainrax.interp._spec import choice
 from chainrax.interp._spline import (
     Recipe,
     as_array,
-    check_batches,
     checked_fill,
     make_plan,
     result_dtype,
@@ -31,26 +31,18 @@ def _axis(size: int, basis: Basis, padding: str, align_corners: bool) -> Axis:
     if padding == "reflection":
         half = 0 if align_corners else 0.5
         ends, mode = "mirror" if align_corners else "symmetric", "reflect"
-        domain, anchors = (
-            (-half, size - 1 + half),
-            (-1 if half and basis else 0, size - 1),
-        )
+        domain = (-half, size - 1 + half)
+        anchors = (-1 if half and basis else 0, size - 1)
     elif padding == "border" and basis != "keys":
         ends, mode = "edge", "flat"
-        domain, anchors = (
-            (0, size - 1),
-            (0, size - 1 if basis == 0 else max(size - 2, 0)),
-        )
+        domain = (0, size - 1)
+        anchors = (0, size - 1 if basis == 0 else max(size - 2, 0))
     else:
         ends, mode = ("zero", "fill") if padding == "zeros" else ("edge", "flat")
         domain = anchors = (-reach, size - 1 + reach)
-    tie: Any = (
-        "even"
-        if basis == 0
-        else "still"
-        if basis == 1 and padding != "zeros"
-        else "right"
-    )
+    tie: Any = "even" if basis == 0 else "right"
+    if basis == 1 and padding != "zeros":
+        tie = "still"
     affine = (1, (size - 1) / 2, 0) if align_corners else (1, size / 2, -0.5)
     return Axis(size, basis, ends, domain, anchors, mode, affine, tie)
 
@@ -82,10 +74,8 @@ def grid_sample(
         Array([0.5], dtype=float32)
     """
     where = "grid_sample"
-    images, grid = (
-        as_array(where, "input", input),
-        as_array(where, "grid", grid, real=True),
-    )
+    images = as_array(where, "input", input)
+    grid = as_array(where, "grid", grid, real=True)
     check_batches(where, "grid", images, grid)
     basis = _BASES[choice(where, "mode", mode, list(_BASES))]
     choice(where, "padding_mode", padding_mode, ("zeros", "border", "reflection"))
@@ -124,6 +114,7 @@ def affine_grid(
             f"{theta.shape}."
         )
     count, rank, _ = theta.shape
+    size = tuple(size) if isinstance(size, Iterable) else (size,)
     has_batch = len(size) == rank + 2 and size[0] == count
     spatial = tuple(size[1:-1] if has_batch else size)
     if len(spatial) != rank or not all(

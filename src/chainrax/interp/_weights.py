@@ -63,12 +63,9 @@ def _extrapolate(axis: Axis, x: jax.Array) -> tuple[jax.Array, Any, jax.Array]:
 
 def _place(axis: Axis, coordinate: jax.Array) -> Place:
     shift, scale, offset = axis.affine
-    x = (
-        coordinate
-        if axis.affine == (0, 1, 0)
-        else (coordinate + shift) * scale + offset
-    )
-    x, excess, lost = _extrapolate(axis, x)
+    if axis.affine != (0, 1, 0):
+        coordinate = (coordinate + shift) * scale + offset
+    x, excess, lost = _extrapolate(axis, coordinate)
     fixed = lax.stop_gradient(x)
     if axis.tie == "still":
         x = jnp.where((x > 0) & (x < axis.size - 1), x, fixed)

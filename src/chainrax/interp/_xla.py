@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,14 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from chainrax._support.leaves import total
 from chainrax.interp._axis import Axis, Plan, coefficient
 from chainrax.interp._weights import locate, taps_of, weights
 
 _TRUSTED = "promise_in_bounds"
-
-
-def _total(terms: Iterable[jax.Array]) -> jax.Array:
-    return functools.reduce(operator.add, terms)
 
 
 def _extend_axis(data: jax.Array, dim: int, axis: Axis) -> jax.Array:
@@ -29,7 +26,7 @@ def _extend_axis(data: jax.Array, dim: int, axis: Axis) -> jax.Array:
             float(factor) * lax.slice_in_dim(data, source, source + 1, axis=dim)
             for source, factor in coefficient(axis.ends, axis.size, index).items()
         ]
-        return _total(terms or [jnp.zeros_like(lax.slice_in_dim(data, 0, 1, axis=dim))])
+        return total(terms or [jnp.zeros_like(lax.slice_in_dim(data, 0, 1, axis=dim))])
 
     first = axis.anchors[0] - axis.lead
     end = axis.anchors[1] - axis.lead + axis.width
@@ -59,7 +56,7 @@ def _indices(
     """Each window's first pixel as one flat index, and each tap's offset from that."""
     shape = extended.shape[:-1]
     strides = [math.prod(shape[k + 1 :]) for k in range(len(shape))]
-    base = _total(start * stride for start, stride in zip(starts, strides, strict=True))
+    base = total(start * stride for start, stride in zip(starts, strides, strict=True))
     taps, steps = taps_of(plan), strides[plan.slabs > 0 :]
     return base, [sum(map(operator.mul, tap, steps)) for tap in taps]
 
@@ -76,7 +73,7 @@ def _weighted(
 
     if _unrolls(plan):
         pairs = zip(by_tap, offsets, strict=True)
-        return _total(weight * taps(base + offset) for weight, offset in pairs)
+        return total(weight * taps(base + offset) for weight, offset in pairs)
     (weight,) = by_tap
     index = base[:, None] + np.array([offsets], np.int32)
     return (weight[..., None] * taps(index)).sum(axis=1)
@@ -86,10 +83,10 @@ def _value(
     plan: Plan, data: jax.Array, coords: jax.Array, fill: jax.Array
 ) -> jax.Array:
     places, starts, lost = locate(plan, coords)
-    total = _weighted(
+    values = _weighted(
         plan, data, starts, weights(plan, places, unrolled=_unrolls(plan))
     )
-    return jnp.where(lost[:, None], plan.fill(fill), total)
+    return jnp.where(lost[:, None], plan.fill(fill), values)
 
 
 def _slope(
@@ -122,14 +119,14 @@ def _data_gradient(
     window, (weight,) = _window(plan), weights(plan, places, unrolled=False)
     updates = jnp.where(lost[:, None, None], 0, weight[..., None] * cotangent[:, None])
     dims = tuple(range(len(window)))
-    total = lax.scatter_add(
+    sums = lax.scatter_add(
         jnp.zeros_like(extended),
         jnp.stack(starts, axis=-1),
         updates.reshape(coords.shape[0], *window, data.shape[-1]),
         lax.ScatterDimensionNumbers(tuple(range(1, len(window) + 2)), (), dims),
         mode=_TRUSTED,
     )
-    return fold(total)[0]
+    return fold(sums)[0]
 
 
 def _over_batch(function: Callable[..., Any], batch: int) -> Callable[..., Any]:

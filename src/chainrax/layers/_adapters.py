@@ -1,13 +1,19 @@
 """Layers that let functions and other libraries' modules stand in a Chain."""
 
+import operator
+from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 import jax
 from flax import serialization
 
-from chainrax.layers._foreign import find_state, is_instance
-from chainrax.layers._layer import Layer, as_static, constant
-from chainrax.layers._repr import is_array
+from chainrax._support.leaves import is_array, is_differentiable
+from chainrax._support.models import is_instance
+from chainrax._support.paths import Keys
+from chainrax.layers._closures import is_function
+from chainrax.layers._constants import as_static
+from chainrax.layers._foreign import refuse_untrainable, stateful_error
+from chainrax.layers._layer import Layer, constant
 from chainrax.layers._static import unwrap
 
 
@@ -45,6 +51,10 @@ class Module(Layer):
 
     def __call__(self, x: Any) -> Any:
         return self.restored()(x)
+
+    def _name_keys(self, keys: Keys) -> Keys:
+        """The wrapper is no part of a leaf's name."""
+        return keys[1:]
 
     def restored(self) -> Any:
         """The module as it was given."""
@@ -85,57 +95,41 @@ class Linen(Layer):
         params = variables.pop("params", {})
         if variables:
             state = f"the collection {next(iter(variables))!r}"
-            raise _stateful_error("Linen.init", module, state)
+            raise stateful_error("Linen.init", module, state)
         return cls(module, params)
 
     def __call__(self, x: Any) -> Any:
         return self.module.apply({"params": self.params}, x)
 
     def _repr_arguments(self) -> list[tuple[str | None, Any]]:
-        return [("module", type(self.module)), ("params", self.params)]
-
-
-def to_nnx(layer: Layer) -> Any:
-    """A Flax NNX module that calls `layer`, and whose parameters NNX trains.
-
-    Its attribute `layer` gives the layer back, with the current parameters.
-
-    Examples:
-        >>> import jax.numpy as jnp
-        >>> from chainrax.layers import Dense, to_nnx
-        >>> to_nnx(Dense(jnp.ones((3, 2)))).layer
-        Dense(weight=float32[3,2], bias=None)  # 6 parameters
-    """
-    from chainrax.layers._nnx import NnxLayer
-
-    return NnxLayer(as_layer(layer, "to_nnx: the argument"))
+        return [("module", type(unwrap(self.module))), ("params", self.params)]
 
 
 def as_layer(entry: Any, where: str) -> Any:
     """Make `entry` a pytree whose leaves are its parameters and nothing else."""
-    if isinstance(entry, Layer | Static):
-        return entry
     if isinstance(entry, type) or not callable(entry):
         raise TypeError(
             f"{where} must be a layer or a function, but {_diagnose(entry)}"
         )
-    if is_instance(entry, "flax.linen", "Module"):
-        raise TypeError(
-            f"{where} is a Flax Linen module, which does not carry its parameters as "
-            "leaves, so they would not be trained. Use layers.Linen.init(module, x, "
-            "key=key), or layers.Linen(module, params)."
-        )
-    if jax.tree_util.all_leaves([entry]):
+    refuse_untrainable(entry, where)
+    if is_bare(entry):
         return Static(entry, where)
-    if state := find_state(entry):
-        raise _stateful_error(where, entry, state)
-    if all(map(is_array, jax.tree.leaves(entry))):
+    leaves, treedef = jax.tree.flatten(entry)
+    kept = [
+        leaf if _stays_a_leaf(entry, leaf) else Static(leaf, where) for leaf in leaves
+    ]
+    if all(map(operator.is_, kept, leaves)):
         return entry
-    return Module(
-        jax.tree.map(
-            lambda leaf: leaf if is_array(leaf) else Static(leaf, where), entry
-        )
-    )
+    rebuilt = jax.tree.unflatten(treedef, kept)
+    return rebuilt if isinstance(entry, Layer) else Module(rebuilt)
+
+
+def _stays_a_leaf(entry: Any, leaf: Any) -> bool:
+    if isinstance(entry, Layer):
+        return not is_function(leaf)
+    # To Equinox a Python float is a setting, such as the rate of a dropout.
+    takes_floats = not is_instance(entry, "equinox", "Module")
+    return is_array(leaf) or (takes_floats and is_differentiable(leaf))
 
 
 def is_bare(entry: Any) -> bool:
@@ -155,15 +149,7 @@ def as_given(layer: Any) -> Any:
 def _diagnose(entry: Any) -> str:
     if isinstance(entry, type):
         return f"is the class {entry.__name__}. Make an instance of it."
-    if isinstance(entry, list | tuple):
-        return f"is a {type(entry).__name__}. Unpack it: Chain(*layers)."
+    if isinstance(entry, list | tuple | Iterator | Mapping):
+        stars = "**" if isinstance(entry, Mapping) else "*"
+        return f"is a {type(entry).__name__}. Unpack it: Chain({stars}layers)."
     return f"is of type {type(entry).__name__}, which cannot be called."
-
-
-def _stateful_error(where: str, module: Any, state: str) -> TypeError:
-    return TypeError(
-        f"{where}: {type(module).__name__} has state ({state}), which an immutable "
-        "layer cannot update: statistics would stand still and random masks would "
-        "repeat. Build the outer model with that library, and put chainrax layers "
-        "inside it."
-    )

@@ -1,15 +1,17 @@
 """What Dense and Conv share: initialisation, the bias and the activation."""
 
-import operator
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
 
-from chainrax.layers._context import describe
+from chainrax._support.leaves import is_array, is_inexact
+from chainrax._support.words import describe
+from chainrax.layers._context import locate
 from chainrax.layers._precision import convert, parameter_dtype
 
 Activation = Callable[[jax.Array], jax.Array]
@@ -20,15 +22,6 @@ glorot_uniform = jax.nn.initializers.glorot_uniform()
 def identity(x: jax.Array) -> jax.Array:
     """The default activation."""
     return x
-
-
-def positive_int(value: Any, name: str, where: str) -> int:
-    """Check a size that a user gives."""
-    if isinstance(value, bool) or not hasattr(value, "__index__") or value < 1:
-        raise ValueError(
-            f"{where}: {name} must be a positive integer, but is {value!r}."
-        )
-    return operator.index(value)
 
 
 def init_parameters(
@@ -43,30 +36,64 @@ def init_parameters(
     dtype: DTypeLike,
 ) -> tuple[jax.Array, jax.Array | None]:
     """Draw a weight of `shape`, and a bias for its last axis."""
+    _check_activation(where, activation)
+    dtype = parameter_dtype(dtype, where)
+    if not is_array(key) or is_inexact(key):
+        raise TypeError(
+            f"{where}: key must be a random key, but is {describe(key)}. Make one with "
+            "jax.random.key(seed)."
+        )
+
+    def draw(name: str, initializer: Any, key: jax.Array, shape: Any) -> jax.Array:
+        array = initializer(key, shape, dtype) if callable(initializer) else initializer
+        if not callable(initializer) or getattr(array, "shape", None) != shape:
+            raise TypeError(
+                f"{where}: {name}(key, shape, dtype) must give an array of shape "
+                f"{shape}, but gave {describe(array)}. Pass an initializer such as "
+                "jax.nn.initializers.he_normal(), with its parentheses."
+            )
+        return jnp.asarray(array).astype(dtype)
+
+    weight_key, bias_key = jax.random.split(key)
+    weight = draw("weight_init", weight_init, weight_key, shape)
+    return weight, draw(
+        "bias_init", bias_init, bias_key, shape[-1:]
+    ) if use_bias else None
+
+
+def _check_activation(where: str, activation: Any) -> None:
     if not callable(activation):
         raise TypeError(
             f"{where}: activation must be a function such as jax.nn.relu, but is "
             f"{activation!r}."
         )
-    dtype = parameter_dtype(dtype, where)
-    weight_key, bias_key = jax.random.split(key)
-    weight = weight_init(weight_key, shape, dtype)
-    return weight, bias_init(bias_key, shape[-1:], dtype) if use_bias else None
 
 
-def checked_bias(layer: Any, weight: jax.Array) -> jax.Array | None:
-    """The layer's bias in its weight's dtype, if it has one."""
-    if layer.bias is None:
-        return None
-    if jnp.shape(layer.bias) != weight.shape[-1:]:
-        raise ValueError(
-            f"{describe(layer)}: bias must have shape {weight.shape[-1:]} to match the "
-            f"weight {weight.shape}, but has shape {jnp.shape(layer.bias)}. Use None "
-            "for no bias."
+def checked_weight(layer: Any) -> jax.Array:
+    """The layer's weight, which sets its dtype."""
+    if isinstance(layer.weight, int | tuple):
+        raise TypeError(
+            f"{locate(layer)}: weight must be an array, but is {layer.weight}. To make "
+            f"a layer from sizes, call {type(layer).__name__}.init."
         )
-    return convert(layer, layer.bias, weight.dtype, "bias")
+    weight = jnp.asarray(layer.weight)
+    if not is_inexact(weight):
+        raise TypeError(
+            f"{locate(layer)}: weight must be a float array, but is {weight.dtype}, "
+            "which has no gradient. Convert it with weight.astype(jnp.float32)."
+        )
+    return weight
 
 
-def add_bias(y: jax.Array, bias: jax.Array | None) -> jax.Array:
-    """Add `bias` along the last axis."""
-    return y if bias is None else y + jnp.expand_dims(bias, range(y.ndim - 1))
+def activate(layer: Any, y: jax.Array) -> jax.Array:
+    """Add the layer's bias along the last axis, and apply its activation."""
+    _check_activation(locate(layer), layer.activation)
+    if layer.bias is None:
+        return layer.activation(y)
+    if callable(layer.bias) or np.shape(layer.bias) != y.shape[-1:]:
+        raise ValueError(
+            f"{locate(layer)}: bias must have shape {y.shape[-1:]} to match the "
+            f"weight, but is {describe(layer.bias)}. Use None for no bias."
+        )
+    bias = convert(layer, layer.bias, y.dtype, "bias")
+    return layer.activation(y + jnp.expand_dims(bias, range(y.ndim - 1)))

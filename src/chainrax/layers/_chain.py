@@ -1,17 +1,17 @@
 """Layers applied one after another."""
 
+import inspect
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Self, overload
+from typing import Any, ClassVar, Self, overload
 
 import jax
 
+from chainrax._support.paths import Keys
 from chainrax.layers._adapters import as_given, as_layer, is_bare
-from chainrax.layers._context import Place, inside
+from chainrax.layers._context import inside
+from chainrax.layers._inner import call_inner
 from chainrax.layers._layer import Layer, constant
-from chainrax.layers._precision import match_inputs
-from chainrax.layers._repr import array_type, is_array
-from chainrax.layers._strict import call_strictly
 
 _UNSET: Any = object()
 
@@ -56,6 +56,13 @@ class Chain(Layer, init=False):
     layers: tuple[Any, ...]
     names: tuple[str | None, ...] = constant()
     strict: bool = constant()
+    _guards_entries: ClassVar[bool] = True
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        # Without fields of its own, a subclass keeps this constructor.
+        super().__init_subclass__(
+            **{"init": bool(inspect.get_annotations(cls)), **kwargs}
+        )
 
     def __init__(
         self,
@@ -77,15 +84,16 @@ class Chain(Layer, init=False):
                 as_layer(entry, f"Chain: layers[{index}]")
                 for index, entry in enumerate((*entries, *named.values()))
             )
-        elif entries or named:
+        elif entries or named or isinstance(layers, Layer):
             raise TypeError(
                 "Chain: 'layers' is reserved for the field that holds all entries. "
                 "Give the entry another name."
             )
         elif type(layers) in (tuple, list):
-            # `replace` comes here, and so does JAX, with placeholders that must pass.
+            # JAX comes here with a tuple, whose placeholders must pass as they are.
+            is_raw = callable if type(layers) is list else is_bare
             layers = tuple(
-                as_layer(entry, f"Chain: layers[{index}]") if is_bare(entry) else entry
+                as_layer(entry, f"Chain: layers[{index}]") if is_raw(entry) else entry
                 for index, entry in enumerate(layers)
             )
             if len(names) != len(layers) and any(names):
@@ -100,14 +108,16 @@ class Chain(Layer, init=False):
     def __call__(self, x: Any) -> Any:
         for index, (name, layer) in enumerate(self._items()):
             step = f"layers[{index}]"
+            label = f"{step} ({name!r})" if name else step
             with (
-                inside(
-                    step + (f" ({name!r})" if name else ""), strict=self.strict
-                ) as at,
+                inside("Chain", label, strict=self.strict),
                 jax.named_scope(name or step),
             ):
-                x = _apply(layer, x, at)
+                x = call_inner(layer, x)
         return x
+
+    def __contains__(self, item: Any) -> bool:
+        return item in (self.names if isinstance(item, str) else tuple(self))
 
     def __len__(self) -> int:
         return len(self.layers)
@@ -121,6 +131,11 @@ class Chain(Layer, init=False):
     def __getitem__(self, key: int | str) -> Any: ...
     def __getitem__(self, key: int | str | slice) -> Any:
         if isinstance(key, slice):
+            start, stop = [
+                self._position(k) if isinstance(k, str) else k
+                for k in (key.start, key.stop)
+            ]
+            key = slice(start, stop, key.step)
             return self.replace(layers=self.layers[key], names=self.names[key])
         return as_given(self.layers[self._position(key)])
 
@@ -152,23 +167,13 @@ class Chain(Layer, init=False):
     def _items(self) -> list[tuple[str | None, Any]]:
         return list(zip(self.names or [None] * len(self), self.layers, strict=True))
 
+    def _name_keys(self, keys: Keys) -> Keys:
+        """A named entry goes by its name, in place of `layers[i]`."""
+        name = self.names[keys[1].idx] if self.names else None
+        return (jax.tree_util.GetAttrKey(name), *keys[2:]) if name else keys
+
     def _repr_arguments(self) -> list[tuple[str | None, Any]]:
         if not isinstance(self.layers, tuple):
             return [("layers", self.layers)]
         entries = [(name, as_given(layer)) for name, layer in self._items()]
         return [*entries, ("strict", True)] if self.strict else entries
-
-
-def _apply(layer: Any, x: Any, place: Place) -> Any:
-    if isinstance(layer, Chain):
-        return layer(x)
-    given = as_given(layer)
-    name = getattr(given, "__name__", type(given).__name__)
-    try:
-        x = match_inputs(layer, name, x)
-        return call_strictly(layer, name, x, place) if place.strict else layer(x)
-    except Exception as error:
-        if " of Chain" not in f"{error}{getattr(error, '__notes__', '')}":
-            shapes = jax.tree.map(lambda a: array_type(a) if is_array(a) else a, x)
-            error.add_note(f"Raised by {name} at {place}, whose input was {shapes}.")
-        raise

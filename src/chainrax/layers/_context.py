@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 
 
 class Place(NamedTuple):
-    """A path from the outermost Chain, and whether a Chain on the way is strict."""
+    """A path from the outermost layer, and whether a Chain on the way is strict."""
 
+    root: str = ""
     path: str = ""
     strict: bool = False
 
     def __str__(self) -> str:
-        return f"{self.path} of Chain"
+        return f"{self.path} of {self.root}"
 
 
 _place = contextvars.ContextVar("place", default=Place())  # noqa: B039 (immutable)
@@ -21,18 +22,18 @@ current_place = _place.get
 
 
 @contextlib.contextmanager
-def inside(step: str, *, strict: bool = False) -> Iterator[Place]:
-    """Go one step down from the current place."""
+def inside(owner: str, step: str, *, strict: bool = False) -> Iterator[Place]:
+    """Go one step down, from the layer `owner`."""
     outer = _place.get()
     path = f"{outer.path}.{step}" if outer.path else step
-    token = _place.set(Place(path, strict or outer.strict))
+    token = _place.set(Place(outer.root or owner, path, strict or outer.strict))
     try:
         yield _place.get()
     finally:
         _place.reset(token)
 
 
-def describe(layer: Any) -> str:
+def locate(layer: Any) -> str:
     """For example `Dense at layers[2] of Chain`, or `Dense` outside a Chain."""
     name = layer if isinstance(layer, str) else type(layer).__name__
     place = _place.get()

@@ -8,20 +8,26 @@ import jax.numpy as jnp
 from jax.nn.initializers import Initializer
 from jax.typing import ArrayLike, DTypeLike
 
+from chainrax._support.options import positive_int, sizes_per_axis
 from chainrax.layers._affine import (
     Activation,
-    add_bias,
-    checked_bias,
+    activate,
+    checked_weight,
     glorot_uniform,
     identity,
     init_parameters,
-    positive_int,
 )
-from chainrax.layers._context import describe
+from chainrax.layers._context import locate
 from chainrax.layers._convolve import convolve, slices_can_win, vendor_convolve
 from chainrax.layers._layer import Layer, constant
-from chainrax.layers._precision import as_weight, convert
-from chainrax.layers._window import Padding, Sizes, as_batch, make_window, per_axis
+from chainrax.layers._precision import convert
+from chainrax.layers._window import (
+    Padding,
+    Sizes,
+    as_batch,
+    make_window,
+    window_options,
+)
 
 
 class Conv(Layer):
@@ -80,20 +86,16 @@ class Conv(Layer):
         attributes of `Conv`, and those of `Dense.init`.
         """
         where = "Conv.init"
-        if not isinstance(kernel_shape, tuple | list) or len(kernel_shape) not in (
-            1,
-            2,
-            3,
-        ):
+        rank = len(kernel_shape) if isinstance(kernel_shape, tuple | list) else 0
+        if rank not in (1, 2, 3):
             raise ValueError(
                 f"{where}: kernel_shape must hold 1 to 3 sizes, one for each spatial "
                 f"axis, such as (3, 3), but is {kernel_shape!r}."
             )
-        kernel = per_axis(kernel_shape, len(kernel_shape), "kernel_shape", where)
-        n_in, n_out = (
-            positive_int(n_in, "n_in", where),
-            positive_int(n_out, "n_out", where),
-        )
+        kernel = sizes_per_axis(where, "kernel_shape", kernel_shape, rank)
+        n_in = positive_int(where, "n_in", n_in)
+        n_out = positive_int(where, "n_out", n_out)
+        window_options(where, kernel, kernel, stride, dilation, padding)
         _check_groups(where, groups, n_in, n_out)
         weight, bias = init_parameters(
             where,
@@ -116,7 +118,7 @@ class Conv(Layer):
         )
 
     def __call__(self, x: ArrayLike) -> jax.Array:
-        where, weight = describe(self), as_weight(self, self.weight)
+        where, weight = locate(self), checked_weight(self)
         rank = weight.ndim - 2
         if rank not in (1, 2, 3):
             raise ValueError(
@@ -143,12 +145,11 @@ class Conv(Layer):
             y = convolve(x, weight, window=window)
         else:
             y = vendor_convolve(x, weight, window, self.groups)
-        y = add_bias(y, checked_bias(self, weight))
-        return self.activation(y.reshape(*batch, *y.shape[1:]))
+        return activate(self, y.reshape(*batch, *y.shape[1:]))
 
 
 def _check_groups(where: str, groups: int, *channels: int) -> None:
-    if any(count % positive_int(groups, "groups", where) for count in channels):
+    if any(count % positive_int(where, "groups", groups) for count in channels):
         raise ValueError(
             f"{where}: groups={groups} must divide the numbers of channels, {channels}."
         )

@@ -7,14 +7,15 @@ choose for themselves, and other devices always get the vendor's convolution.
 
 import functools
 import math
-import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from chainrax._support.leaves import total
+from chainrax._support.mesh import auto_sharded, vary
 from chainrax.layers._window import Window, batch_sharding, make_window
 from chainrax.rules import Thunk, custom_rule
 
@@ -22,10 +23,6 @@ from chainrax.rules import Thunk, custom_rule
 _FEW_CHANNELS = 4
 _MAX_TAPS = 27
 _MAX_PRODUCTS = 32
-
-
-def _total(terms: Iterable[jax.Array]) -> jax.Array:
-    return functools.reduce(operator.add, terms)
 
 
 def vendor_convolve(
@@ -41,14 +38,8 @@ def vendor_convolve(
         dimension_numbers=(f"N{axes}C", f"{axes}IO", f"N{axes}C"),
         feature_group_count=groups,
     )
-    if (sharding := batch_sharding(x)) is None:
-        return function(x, weight)
     # JAX cannot transpose a convolution on an explicit mesh.
-    with jax.sharding.use_abstract_mesh(sharding.mesh):
-        axes = sharding.mesh.explicit_axes
-        return jax.sharding.auto_axes(function, axes=axes, out_sharding=sharding)(
-            x, weight
-        )
+    return auto_sharded(function, batch_sharding(x))(x, weight)
 
 
 def slices_can_win(x: jax.Array, weight: jax.Array, window: Window) -> bool:
@@ -84,7 +75,7 @@ def _conv_value(x: jax.Array, weight: jax.Array, window: Window) -> jax.Array:
     # Plain products fuse with the activation and the pooling that follow, so that the
     # largest array of a network is often never stored.
     rows = weight.reshape(window.size, x.shape[-1], *(1,) * (x.ndim - 1), -1)
-    return _total(
+    return total(
         tap[..., channel : channel + 1] * rows[place, channel]
         for place, tap in enumerate(window.taps(x))
         for channel in range(x.shape[-1])
@@ -95,7 +86,7 @@ def _conv_input_gradient(dy: jax.Array, weight: jax.Array, window: Window) -> ja
     n_in, n_out = weight.shape[-2:]
     columns = dy @ weight.reshape(-1, n_out).T
     taps = [columns[..., k * n_in : (k + 1) * n_in] for k in range(window.size)]
-    return _total(window.spread(taps))
+    return total(window.spread(taps))
 
 
 def _conv_weight_gradient(x: jax.Array, dy: jax.Array, window: Window) -> jax.Array:
@@ -117,14 +108,8 @@ def _vendor_input_gradient(
 
 def _vendor_weight_gradient(x: jax.Array, dy: jax.Array, window: Window) -> jax.Array:
     weight = jnp.zeros((*window.shape, x.shape[-1], dy.shape[-1]), x.dtype)
-    weight = vary_like(weight, dy)
+    weight = vary(weight, jax.typeof(dy).mat.varying)
     return jax.vjp(lambda w: vendor_convolve(x, w, window), weight)[1](dy)[0]
-
-
-def vary_like(array: jax.Array, model: jax.Array) -> jax.Array:
-    """Inside `shard_map`, mark `array` as differing between devices as `model` does."""
-    axes = tuple(jax.typeof(model).mat.varying)
-    return lax.pcast(array, axes, to="varying") if axes else array
 
 
 _value = _on_cpu(_conv_value, vendor_convolve)

@@ -8,18 +8,18 @@ import jax.numpy as jnp
 from jax.nn.initializers import Initializer
 from jax.typing import ArrayLike, DTypeLike
 
+from chainrax._support.options import positive_int
 from chainrax.layers._affine import (
     Activation,
-    add_bias,
-    checked_bias,
+    activate,
+    checked_weight,
     glorot_uniform,
     identity,
     init_parameters,
-    positive_int,
 )
-from chainrax.layers._context import describe
+from chainrax.layers._context import locate
 from chainrax.layers._layer import Layer, constant
-from chainrax.layers._precision import as_weight, convert
+from chainrax.layers._precision import convert
 
 
 class Dense(Layer):
@@ -75,7 +75,7 @@ class Dense(Layer):
         where = "Dense.init"
         weight, bias = init_parameters(
             where,
-            (positive_int(n_in, "n_in", where), positive_int(n_out, "n_out", where)),
+            (positive_int(where, "n_in", n_in), positive_int(where, "n_out", n_out)),
             activation,
             key=key,
             use_bias=use_bias,
@@ -86,21 +86,21 @@ class Dense(Layer):
         return cls(weight, bias, activation)
 
     def __call__(self, x: ArrayLike) -> jax.Array:
-        weight = as_weight(self, self.weight)
+        weight = checked_weight(self)
         x = convert(self, x, weight.dtype)
         if weight.ndim != 2:
             raise ValueError(
-                f"{describe(self)}: weight must have shape (n_in, n_out), but has "
+                f"{locate(self)}: weight must have shape (n_in, n_out), but has "
                 f"shape {weight.shape}. To run a stack of layers, use jax.vmap."
             )
         if x.shape[-1:] != weight.shape[:1]:
             size = x.shape[-1] if x.ndim else "a scalar"
             raise ValueError(
-                f"{describe(self)} expects {weight.shape[0]} input features, but got "
+                f"{locate(self)} expects {weight.shape[0]} input features, but got "
                 f"{size} (input shape {x.shape}). Features go on the last axis: change "
                 "n_in, or reshape the input."
             )
-        return self.activation(add_bias(x @ weight, checked_bias(self, weight)))
+        return activate(self, x @ weight)
 
 
 def flatten(x: ArrayLike, *, batch_axes: int = 1) -> jax.Array:
@@ -119,7 +119,7 @@ def flatten(x: ArrayLike, *, batch_axes: int = 1) -> jax.Array:
     x = jnp.asarray(x)
     if not 0 <= batch_axes <= x.ndim:
         raise ValueError(
-            f"{describe('flatten')}: cannot keep {batch_axes} batch axes of an input "
+            f"{locate('flatten')}: cannot keep {batch_axes} batch axes of an input "
             f"of shape {x.shape}. Pass batch_axes=0 for a single example."
         )
     return x.reshape(*x.shape[:batch_axes], math.prod(x.shape[batch_axes:]))

@@ -1,17 +1,12 @@
-"""Recognising the modules of Flax and Equinox without importing them."""
+"""Which of Flax's and Equinox's modules can train inside a layer."""
 
-import sys
 from collections.abc import Mapping
 from typing import Any
 
 import jax
 
-from chainrax.layers._repr import is_array
-
-
-def is_instance(value: Any, module: str, name: str) -> bool:
-    """`isinstance`, for a class of a library that may not have been imported."""
-    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+from chainrax._support.leaves import is_array
+from chainrax._support.models import is_instance, is_state
 
 
 def holds_foreign_parameters(value: Any) -> bool:
@@ -19,23 +14,33 @@ def holds_foreign_parameters(value: Any) -> bool:
     if is_instance(value, "flax.linen", "Module"):
         return value.scope is not None
     is_model = (
-        is_instance(value, "flax.nnx", "Module")
-        or is_instance(value, "flax.nnx", "Param")
+        is_instance(value, "flax.nnx", "Module", "Param")
         or is_instance(value, "equinox", "Module")
         or (isinstance(value, Mapping) and "params" in value)
     )
     return is_model and any(map(is_array, jax.tree.leaves(value)))
 
 
-def find_state(module: Any) -> str | None:
-    """Describe the first piece of changing state in an NNX or Equinox module."""
-
-    def is_state(node: Any) -> bool:
-        if is_instance(node, "flax.nnx", "Variable"):
-            return not is_instance(node, "flax.nnx", "Param")
-        return is_instance(node, "equinox.nn", "StateIndex")
-
-    for path, node in jax.tree.leaves_with_path(module, is_leaf=is_state):
+def refuse_untrainable(layer: Any, where: str) -> None:
+    """Refuse a layer that is or holds a module with state, or a bare Linen module."""
+    for keys, node in jax.tree.leaves_with_path(layer, is_leaf=is_state):
+        path = jax.tree_util.keystr(keys)
         if is_state(node):
-            return f"{type(node).__name__} at {jax.tree_util.keystr(path)}"
-    return None
+            raise stateful_error(where, layer, f"{type(node).__name__} at {path}")
+        if is_instance(node, "flax.linen", "Module"):
+            raise TypeError(
+                f"{where}{path} is a Flax Linen module, which does not carry its "
+                "parameters as leaves, so they would not be trained. Use "
+                "layers.Linen.init(module, x, key=key), or "
+                "layers.Linen(module, params)."
+            )
+
+
+def stateful_error(where: str, module: Any, state: str) -> TypeError:
+    """The error for a module whose `state` would have to change."""
+    return TypeError(
+        f"{where}: {type(module).__name__} has state ({state}), which an immutable "
+        "layer cannot update: statistics would stand still and random masks would "
+        "repeat. Build the outer model with that library, and put chainrax layers "
+        "inside it."
+    )

@@ -4,6 +4,8 @@ from typing import Any, ClassVar, TypeVar
 
 import jax
 
+from chainrax._support.models import frozen_leaves, is_frozen
+from chainrax._support.paths import Keys
 from chainrax.layers._adapters import as_given, as_layer
 from chainrax.layers._layer import Layer
 from chainrax.rules import ignore_derivatives
@@ -12,21 +14,38 @@ Tree = TypeVar("Tree")
 
 
 class Frozen(Layer):
-    """What `freeze` returns. Its `layer` stays among the model's leaves."""
+    """What `freeze` returns. Its `layer` stays among the model's leaves.
+
+    That layer's attributes and entries can be read through it, and stay frozen.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from chainrax.layers import Dense, Frozen, freeze
+        >>> layer = freeze(Dense(jnp.ones((2, 1))))
+        >>> isinstance(layer, Frozen), layer.weight.shape
+        (True, (2, 1))
+    """
 
     layer: Any
-    # Regularizers and reprs look for this, and need not know the class.
-    trainable: ClassVar[bool] = False
+    _is_frozen: ClassVar[bool] = True
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return ignore_derivatives(self.layer)(*args, **kwargs)
 
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name == "layer":
+            raise AttributeError(f"Frozen has no attribute {name!r}.")
+        return getattr(as_given(ignore_derivatives(self.layer)), name)
+
+    def __getitem__(self, key: Any) -> "Frozen":
+        return freeze(self.layer[key])
+
+    def _name_keys(self, keys: Keys) -> Keys:
+        """Freezing changes no leaf's name."""
+        return keys[1:]
+
     def _repr_arguments(self) -> list[tuple[str | None, Any]]:
         return [(None, as_given(self.layer))]
-
-
-def _is_frozen(node: Any) -> bool:
-    return isinstance(node, Frozen)
 
 
 def freeze(layer: Any) -> Frozen:
@@ -42,16 +61,23 @@ def freeze(layer: Any) -> Frozen:
         Array([0., 0.], dtype=float32)
     """
     return (
-        layer if _is_frozen(layer) else Frozen(as_layer(layer, "freeze: the argument"))
+        layer if is_frozen(layer) else Frozen(as_layer(layer, "freeze: the argument"))
     )
 
 
 def unfreeze(model: Tree) -> Tree:
-    """Undo every `freeze` in a model."""
+    """Undo every `freeze` in a model.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from chainrax.layers import Chain, Dense, freeze, unfreeze
+        >>> unfreeze(Chain(freeze(Dense(jnp.ones((2, 1))))))
+        Chain(Dense(weight=float32[2,1], bias=None))  # 2 parameters
+    """
     return jax.tree.map(
-        lambda node: unfreeze(node.layer) if _is_frozen(node) else node,
+        lambda node: unfreeze(node.layer) if is_frozen(node) else node,
         model,
-        is_leaf=_is_frozen,
+        is_leaf=is_frozen,
     )
 
 
@@ -65,8 +91,4 @@ def frozen_mask(model: Tree) -> Tree:
         >>> hold = optax.transforms.freeze(frozen_mask(model))
         >>> optimizer = optax.chain(optax.adamw(1e-3), hold)
     """
-    return jax.tree.map(
-        lambda node: jax.tree.map(lambda _: _is_frozen(node), node),
-        model,
-        is_leaf=_is_frozen,
-    )
+    return jax.tree.unflatten(jax.tree.structure(model), frozen_leaves(model))

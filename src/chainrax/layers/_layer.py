@@ -1,22 +1,18 @@
 """The base class of layers, and its constant fields."""
 
+import copy
 import dataclasses
 import functools
-import weakref
-from typing import Any, cast, dataclass_transform
+import inspect
+from collections.abc import Callable
+from typing import Any, NoReturn, Self, cast, dataclass_transform
 
 import jax
-import numpy as np
 from flax import struct
 
-from chainrax.layers._foreign import holds_foreign_parameters
-from chainrax.layers._repr import is_array, layer_repr
-from chainrax.layers._static import (
-    StaticFunction,
-    comparable,
-    find_captured,
-    function_name,
-)
+from chainrax._support.words import describe
+from chainrax.layers._constants import as_static, holds_parameters
+from chainrax.layers._repr import layer_repr
 
 
 def constant(default: Any = dataclasses.MISSING, *, kw_only: bool = False) -> Any:
@@ -68,8 +64,12 @@ class Layer(struct.PyTreeNode, eq=False, repr=False):
     """
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
+        for name in {"__init__", "__post_init__"} & vars(cls).keys():
+            setattr(cls, name, _then_settle(vars(cls)[name]))
         # The generated __eq__ and __hash__ would look at arrays and break jit(model).
         super().__init_subclass__(**{"eq": False, "repr": False, **kwargs})
+        cls.__setattr__ = _refuse_assignment  # type: ignore[assignment]
+        _check_definition(cls)
 
     def __post_init__(self) -> None:
         for name in _constant_names(cast(Any, type(self))):
@@ -84,6 +84,10 @@ class Layer(struct.PyTreeNode, eq=False, repr=False):
             f"{type(self).__name__} cannot be called: define __call__(self, x) on it."
         )
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        # Copies of the constants might not compare equal to them.
+        return jax.tree.map(lambda leaf: copy.deepcopy(leaf, memo), self)
+
     def __repr__(self) -> str:
         return layer_repr(self)
 
@@ -96,6 +100,44 @@ class Layer(struct.PyTreeNode, eq=False, repr=False):
         ]
 
 
+def _then_settle(own: Callable[..., None]) -> Callable[..., None]:
+    """A subclass's own constructor must not skip the check of its constants."""
+
+    @functools.wraps(own)
+    def construct(self: Layer, /, *args: Any, **kwargs: Any) -> None:
+        own(self, *args, **kwargs)
+        Layer.__post_init__(self)
+
+    return construct
+
+
+def _refuse_assignment(layer: Layer, name: str, value: Any) -> NoReturn:
+    raise dataclasses.FrozenInstanceError(
+        f"{type(layer).__name__} is immutable, so {name!r} cannot be assigned. "
+        f"layer.replace({name}=...) gives a changed copy."
+    )
+
+
+def _check_definition(cls: type[Layer]) -> None:
+    """Refuse a class that would fail, or not train, only under a transform."""
+    fields = [field.name for field in dataclasses.fields(cls) if field.init]
+    try:
+        inspect.signature(cls.__init__).bind(None, **dict.fromkeys(fields))
+    except TypeError:
+        raise TypeError(
+            f"{cls.__name__}.__init__ must take just the fields {fields}, because JAX "
+            "rebuilds a layer by calling it with them. Make it a classmethod `init` "
+            "that returns cls(...)."
+        ) from None
+    for name, value in vars(cls).items():
+        if name not in fields and holds_parameters(value):
+            raise TypeError(
+                f"{cls.__name__}.{name} is {describe(value)}, but it is no field, and "
+                f"would not be trained. Annotate it, as `{name}: Layer`, and give it "
+                "to the constructor."
+            )
+
+
 def _is_default(field: dataclasses.Field[Any], value: Any) -> bool:
     is_constant = not field.metadata.get("pytree_node", True)
     return is_constant and type(value) is type(field.default) and value == field.default
@@ -105,56 +147,3 @@ def _is_default(field: dataclasses.Field[Any], value: Any) -> bool:
 def _constant_names(cls: Any) -> tuple[str, ...]:
     fields = dataclasses.fields(cls)
     return tuple(f.name for f in fields if not f.metadata.get("pytree_node", True))
-
-
-# JAX calls the constructor whenever it rebuilds a layer, so each function that needs
-# no wrapper is searched once.
-_searched: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-
-
-def as_static(value: Any, where: str) -> Any:
-    """Make `value` fit to be part of a tree's structure, or say why it cannot be."""
-    if value is None or isinstance(value, str | int | float | StaticFunction):
-        return value
-    if _searched.get(id(value)) is value:
-        return value
-    if type(value) in (tuple, list):
-        return tuple(as_static(item, where) for item in value)
-    if isinstance(value, jax.Array | np.ndarray):
-        raise TypeError(
-            f"{where} is a constant, but was given an array. Pass a Python number or a "
-            "tuple; or make it an ordinary field, and read it through "
-            "chainrax.ignore_derivatives if it should not be trained."
-        )
-    _refuse_hidden_parameters(value, where)
-    settled = comparable(value) if callable(value) else value
-    if settled is value and type(value).__weakrefoffset__:
-        _searched[id(value)] = value
-    return settled
-
-
-def _holds_parameters(value: Any) -> bool:
-    if isinstance(value, Layer):
-        return any(map(is_array, jax.tree.leaves(value)))
-    return holds_foreign_parameters(value)
-
-
-def _refuse_hidden_parameters(value: Any, where: str) -> None:
-    found = find_captured(value, _holds_parameters)
-    if found is None:
-        return
-    name, captured = found
-    kind = type(captured).__name__
-    if captured is value:
-        raise TypeError(
-            f"{where} is a constant, but was given a {kind}, whose parameters would "
-            "then be hidden from training. Keep it in an ordinary field, or as an "
-            "entry of a Chain."
-        )
-    label = f" ({name!r})" if name else ""
-    raise TypeError(
-        f"{where}: the function {function_name(value)} captures a {kind}{label}, whose "
-        "parameters would be hidden from training. Put the layer itself in the Chain, "
-        "or subclass Layer and keep it in a field (a Flax Linen module goes in "
-        "layers.Linen). To keep it fixed on purpose, use layers.freeze."
-    )

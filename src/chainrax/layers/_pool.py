@@ -10,7 +10,9 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from chainrax.layers._context import describe
+from chainrax._support.leaves import is_differentiable, total
+from chainrax._support.options import sizes_per_axis
+from chainrax.layers._context import locate
 from chainrax.layers._layer import Layer, constant
 from chainrax.layers._window import (
     Padding,
@@ -19,9 +21,8 @@ from chainrax.layers._window import (
     as_batch,
     batch_sharding,
     make_window,
-    per_axis,
 )
-from chainrax.rules import custom_rule, is_differentiable
+from chainrax.rules import custom_rule
 
 # Taps are unrolled, and the winner is stored in a byte.
 _MAX_TAPS = 32
@@ -36,9 +37,9 @@ class _Pool(Layer):
         raise NotImplementedError
 
     def __call__(self, x: ArrayLike) -> jax.Array:
-        where = describe(self)
+        where = locate(self)
         rank = len(self.window) if isinstance(self.window, tuple) else 2
-        shape = per_axis(self.window, rank, "window", where)
+        shape = sizes_per_axis(where, "window", self.window, rank)
         x, batch = as_batch(jnp.asarray(x), rank, where)
         stride = shape if self.stride is None else self.stride
         window = make_window(where, x.shape[1:-1], shape, stride, 1, self.padding)
@@ -129,7 +130,7 @@ def _max_pool_rrule(x: jax.Array, *, window: Window) -> Any:
         if window.stride == window.shape and window.padded == window.spatial:
             return _tile(dy, winner, window)
         taps = [jnp.where(winner == place, dy, 0) for place in range(window.size)]
-        return functools.reduce(jnp.add, window.spread(taps))
+        return total(window.spread(taps))
 
     return max_pool(x, window=window), pullback
 
@@ -155,9 +156,8 @@ def _tile(dy: jax.Array, winner: jax.Array, window: Window) -> jax.Array:
 @max_pool.def_frule
 def _max_pool_frule(primals: Any, tangents: Any, *, window: Window) -> Any:
     winner = _winners(primals[0], window).astype(jnp.int32)
-    return max_pool(*primals, window=window), lax.select_n(
-        winner, *window.taps(tangents[0])
-    )
+    change = lax.select_n(winner, *window.taps(tangents[0]))
+    return max_pool(*primals, window=window), change
 
 
 for _stride in (2, 1):

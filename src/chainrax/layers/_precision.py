@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from chainrax.layers._context import current_place, describe
-from chainrax.layers._repr import is_array
+from chainrax._support.leaves import is_array, is_inexact
+from chainrax._support.words import describe
+from chainrax.layers._context import current_place, locate
 
 Tree = TypeVar("Tree")
 
@@ -34,7 +35,7 @@ def astype(model: Tree, dtype: DTypeLike) -> Tree:
     complex_ = jnp.complex128 if real.itemsize == 8 else jnp.complex64
 
     def convert(leaf: Any) -> Any:
-        if not _is_inexact(leaf):
+        if not _is_float_array(leaf):
             return leaf
         return jnp.asarray(leaf, complex_ if jnp.iscomplexobj(leaf) else real)
 
@@ -43,12 +44,14 @@ def astype(model: Tree, dtype: DTypeLike) -> Tree:
 
 def parameter_dtype(dtype: DTypeLike, where: str) -> jnp.dtype:
     """Check a dtype that a user asks parameters to have."""
-    wanted = jnp.dtype(
-        jax.dtypes.canonicalize_dtype(dtype) if dtype is float else dtype
-    )
-    if not jnp.issubdtype(wanted, jnp.inexact):
+    try:
+        wanted = jnp.dtype(jnp.result_type(float) if dtype is float else dtype)
+    except TypeError:
+        wanted = None
+    if wanted is None or not jnp.issubdtype(wanted, jnp.inexact):
         raise TypeError(
-            f"{where}: dtype must be a float type such as float32, but is {wanted}."
+            f"{where}: dtype must be a float type such as float32, but is "
+            f"{describe(dtype) if wanted is None else wanted}."
         )
     if jax.dtypes.canonicalize_dtype(wanted) != wanted:
         raise TypeError(
@@ -58,25 +61,14 @@ def parameter_dtype(dtype: DTypeLike, where: str) -> jnp.dtype:
     return wanted
 
 
-def _is_inexact(leaf: Any) -> bool:
-    return is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.inexact)
+def _is_float_array(leaf: Any) -> bool:
+    return is_array(leaf) and is_inexact(leaf)
 
 
 def float_dtypes(tree: Any) -> set[jnp.dtype]:
     """The dtypes that JAX gives the float and complex arrays of `tree`."""
-    leaves = filter(_is_inexact, jax.tree.leaves(tree))
+    leaves = filter(_is_float_array, jax.tree.leaves(tree))
     return {jnp.dtype(jax.dtypes.canonicalize_dtype(leaf.dtype)) for leaf in leaves}
-
-
-def as_weight(layer: Any, weight: ArrayLike) -> jax.Array:
-    """Check that a layer's weight is an array that can set the layer's dtype."""
-    weight = jnp.asarray(weight)
-    if not jnp.issubdtype(weight.dtype, jnp.inexact):
-        raise TypeError(
-            f"{describe(layer)}: weight must be a float array, but is {weight.dtype}, "
-            "which has no gradient. Convert it with weight.astype(jnp.float32)."
-        )
-    return weight
 
 
 def convert(
@@ -88,13 +80,13 @@ def convert(
         return x
     if jnp.iscomplexobj(x) and not jnp.issubdtype(dtype, jnp.complexfloating):
         raise TypeError(
-            f"{describe(layer)}: the {what} is {x.dtype}, but the layer computes in "
+            f"{locate(layer)}: the {what} is {x.dtype}, but the layer computes in "
             f"{dtype} and would drop the imaginary part. Give it complex parameters, "
             f"or a real {what}."
         )
     if current_place().strict:
         raise TypeError(
-            f"{describe(layer)}: the {what} is {x.dtype}, but the layer computes in "
+            f"{locate(layer)}: the {what} is {x.dtype}, but the layer computes in "
             f"{dtype}, and the Chain is strict. Convert the {what} with "
             f".astype(jnp.{dtype}), or the model with layers.astype."
         )
@@ -114,7 +106,7 @@ def match_inputs(layer: Any, name: str, x: Any) -> Any:
 
     def match(leaf: Any) -> Any:
         if (
-            not _is_inexact(leaf)
+            not _is_float_array(leaf)
             or jnp.finfo(jnp.result_type(leaf)).dtype in precisions
         ):
             return leaf

@@ -1,24 +1,17 @@
 """Printing a model like its constructor, with shapes in place of arrays."""
 
+import itertools
 import math
 from typing import Any
 
 import jax
-import numpy as np
 
-from chainrax.layers._static import function_name
+from chainrax._support.leaves import is_array
+from chainrax._support.models import frozen_leaves
+from chainrax._support.words import describe
+from chainrax.layers._closures import function_name
 
 _INDENT = "    "
-
-
-def is_array(value: Any) -> bool:
-    """Whether `value` is an array, a tracer or the description of an array."""
-    return isinstance(value, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
-
-
-def array_type(array: Any) -> str:
-    """For example `float32[3,4]`."""
-    return f"{array.dtype}[{','.join(map(str, array.shape))}]"
 
 
 def layer_repr(layer: Any) -> str:
@@ -32,7 +25,7 @@ def _is_layer(value: Any) -> bool:
 
 def _show(value: Any) -> str:
     if is_array(value):
-        return array_type(value)
+        return describe(value)
     if _is_layer(value):
         return _enclose(f"{type(value).__name__}(", value._repr_arguments(), ")")
     if type(value) is dict:
@@ -74,17 +67,10 @@ def _enclose(start: str, arguments: Any, end: str) -> str:
     return f"{start}\n{_INDENT}{body}\n{end}"
 
 
-def _size(tree: Any) -> int:
-    return sum(math.prod(x.shape) for x in jax.tree.leaves(tree) if is_array(x))
-
-
 def _count_comment(value: Any) -> str:
-    def is_frozen(node: Any) -> bool:
-        return getattr(type(node), "trainable", True) is False
-
-    total = _size(value)
-    if not total:
+    sizes = [math.prod(x.shape) if is_array(x) else 0 for x in jax.tree.leaves(value)]
+    count, frozen = sum(sizes), sum(itertools.compress(sizes, frozen_leaves(value)))
+    if not count:
         return ""
-    frozen = _size(list(filter(is_frozen, jax.tree.leaves(value, is_leaf=is_frozen))))
-    comment = f"  # {total:,} parameter{'s' if total != 1 else ''}"
+    comment = f"  # {count:,} parameter{'s' if count != 1 else ''}"
     return f"{comment}, {frozen:,} frozen" if frozen else comment

@@ -1,17 +1,21 @@
-"""Functions as static data: equal when built alike, and never hiding parameters."""
+"""Functions as static data: equal when they were built alike."""
 
-import dis
+import dataclasses
 import functools
 import hashlib
-import sys
 import types
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
 import numpy as np
 
-_CONTAINERS = (tuple, list, set, frozenset)
+from chainrax.layers._closures import (
+    function_name,
+    is_function,
+    is_importable,
+    references,
+)
 
 
 class StaticFunction:
@@ -30,6 +34,11 @@ class StaticFunction:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.__wrapped__(*args, **kwargs)
 
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
+
     def __eq__(self, other: object) -> bool:
         if isinstance(other, StaticFunction):
             return self._key == other._key
@@ -47,103 +56,22 @@ class StaticFunction:
 
 def comparable(function: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap `function` if building it again would give an unequal object."""
-    if _is_importable(function) or not _is_function(function):
-        return function
-    return StaticFunction(function)
+    return StaticFunction(function) if _is_fresh(function) else function
+
+
+def _is_fresh(value: Any) -> bool:
+    if isinstance(value, tuple | list):
+        return any(map(_is_fresh, value))
+    if not callable(value) or is_importable(value):
+        return False
+    if _compares_by_fields(value):
+        return any(_is_fresh(getattr(value, f.name)) for f in dataclasses.fields(value))
+    return is_function(value) or _attributes(value) is not None
 
 
 def unwrap(function: Callable[..., Any]) -> Callable[..., Any]:
     """Undo `comparable`."""
     return function.__wrapped__ if isinstance(function, StaticFunction) else function
-
-
-def function_name(function: Any) -> str:
-    """A short name for messages and reprs."""
-    if isinstance(function, functools.partial):
-        return f"partial({function_name(function.func)}, ...)"
-    return getattr(function, "__name__", None) or repr(function)
-
-
-def find_captured(value: Any, wanted: Callable[[Any], bool]) -> tuple[str, Any] | None:
-    """The name and value of something `wanted` that `value` is, holds or refers to."""
-    pending, seen = [("", value)], {}
-    while pending:
-        name, item = pending.pop()
-        if id(item) in seen:
-            continue
-        seen[id(item)] = item
-        if wanted(item):
-            return name, item
-        pending += [(inner or name, part) for inner, part in _parts(item, value)]
-    return None
-
-
-def _parts(item: Any, root: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(item, Mapping):
-        yield from (("", part) for part in item.values())
-    elif isinstance(item, _CONTAINERS):
-        yield from (("", part) for part in item)
-    elif _is_function(item):
-        # Following every library's globals would walk half of the interpreter.
-        near = getattr(item, "__module__", None) == getattr(root, "__module__", None)
-        if near or not _is_importable(item) or not _is_library(item):
-            yield from _references(item)
-    elif not isinstance(item, type | types.ModuleType) and not _is_library(type(item)):
-        yield from getattr(item, "__dict__", {}).items()
-
-
-def _is_library(item: Any) -> bool:
-    package = (getattr(item, "__module__", None) or "").partition(".")[0]
-    if package in sys.stdlib_module_names:
-        return item is not types.SimpleNamespace
-    location = getattr(sys.modules.get(package), "__file__", None) or ""
-    return package == "chainrax" or "-packages" in location
-
-
-def _is_function(value: Any) -> bool:
-    kinds = (types.FunctionType, types.MethodType, functools.partial)
-    return isinstance(value, kinds) or (
-        callable(value)
-        and not isinstance(value, type)
-        and "__wrapped__" in getattr(value, "__dict__", ())
-    )
-
-
-def _is_importable(function: Any) -> bool:
-    """Whether `function` is what its own module and name refer to."""
-    found = sys.modules.get(getattr(function, "__module__", None) or "")
-    for name in getattr(function, "__qualname__", "<none>").split("."):
-        found = getattr(found, name, None)
-    return found is function
-
-
-def _references(function: Any) -> Iterator[tuple[str, Any]]:
-    """Everything but its code that decides what `function` computes."""
-    if isinstance(function, functools.partial):
-        yield from (("", part) for part in (function.func, *function.args))
-        yield from function.keywords.items()
-    elif isinstance(function, types.MethodType):
-        yield from (("", function.__func__), ("self", function.__self__))
-    elif isinstance(function, types.FunctionType):
-        yield from (("", default) for default in function.__defaults__ or ())
-        yield from (function.__kwdefaults__ or {}).items()
-        cells = function.__closure__ or ()
-        for name, cell in zip(function.__code__.co_freevars, cells, strict=True):
-            yield name, cell.cell_contents if cell != types.CellType() else cell
-        for name in _global_names(function.__code__):
-            if name in function.__globals__:
-                yield name, function.__globals__[name]
-    else:
-        yield "", function.__wrapped__
-
-
-@functools.lru_cache(maxsize=1024)
-def _global_names(code: types.CodeType) -> tuple[str, ...]:
-    names = {i.argval for i in dis.get_instructions(code) if i.opname == "LOAD_GLOBAL"}
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType):
-            names.update(_global_names(inner))
-    return tuple(sorted(names))
 
 
 class _Identity:
@@ -178,11 +106,15 @@ def _fingerprint(value: Any, parents: tuple[int, ...]) -> Any:
         return type(value), of_pairs(value.items())
     if isinstance(value, tuple | list):
         return type(value), of_pairs(enumerate(value))
-    if _is_function(value) and not _is_importable(value):
+    if isinstance(value, set):
+        return set, frozenset(value)
+    if not is_importable(value):
         if isinstance(value, types.FunctionType):
-            return value.__code__, of_pairs(_references(value))
+            return value.__code__, of_pairs(references(value))
         if isinstance(value, types.MethodType | functools.partial | _JITTED):
-            return type(value), of_pairs(_references(value))
+            return type(value), of_pairs(references(value))
+        if (attributes := _attributes(value)) is not None:
+            return type(value), of_pairs(attributes.items())
     try:
         hash(value)
     except TypeError:
@@ -191,6 +123,22 @@ def _fingerprint(value: Any, parents: tuple[int, ...]) -> Any:
 
 
 _JITTED = type(jax.jit(abs))
+_PLAIN_SIZE = _Identity.__basicsize__
+
+
+def _compares_by_fields(value: Any) -> bool:
+    return getattr(getattr(type(value), "__dataclass_params__", None), "eq", False)
+
+
+def _attributes(value: Any) -> dict[str, Any] | None:
+    """All that there is to a dataclass, a callable object or a rule. Else None."""
+    kind = type(value)
+    if _compares_by_fields(value):
+        return {f.name: getattr(value, f.name, None) for f in dataclasses.fields(value)}
+    # A larger object has slots or native state, which its __dict__ does not show.
+    is_plain = kind.__eq__ is object.__eq__ and kind.__basicsize__ <= _PLAIN_SIZE
+    is_code = callable(value) or kind.__module__.startswith("chainrax.rules.")
+    return getattr(value, "__dict__", None) if is_plain and is_code else None
 
 
 def _array_fingerprint(array: jax.Array | np.ndarray) -> Hashable:

@@ -1,32 +1,27 @@
-"""Saving and loading a model's leaves.
+"""Saving and loading a model's leaves."""
 
-Format 1 is one MessagePack map of `flax.serialization`, with "format": "chainrax",
-"version": 1, "leaves" (each leaf's path to its array) and "checksums" (each path to the
-CRC-32 of that array's bytes). Random keys are stored as their `key_data`.
-"""
-
+import enum
 import os
 import secrets
 import shutil
-import zlib
 from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import serialization
 
+from chainrax._support.leaves import is_array, is_numeric
+from chainrax._support.paths import leaf_names, leaf_paths
+from chainrax._support.words import describe
+from chainrax.layers._format import Content, decode, encode
 from chainrax.layers._frozen import unfreeze
-from chainrax.layers._repr import array_type, is_array
 
 Tree = TypeVar("Tree")
 
-_VERSION = 1
-
 
 def _is_stored(leaf: Any) -> bool:
-    return is_array(leaf) or isinstance(leaf, int | float | complex)
+    return is_array(leaf) or is_numeric(leaf)
 
 
 def _is_key(leaf: Any) -> bool:
@@ -35,12 +30,35 @@ def _is_key(leaf: Any) -> bool:
 
 def _by_path(model: Any) -> dict[str, Any]:
     """Freezing does not change a path, so it may differ between saving and loading."""
-    leaves = jax.tree.leaves_with_path(unfreeze(model))
-    return {"model" + jax.tree_util.keystr(path): leaf for path, leaf in leaves}
+    thawed = unfreeze(model)
+    return dict(zip(leaf_paths(thawed, "model"), jax.tree.leaves(thawed), strict=True))
 
 
-def _checksum(array: np.ndarray) -> int:
-    return zlib.crc32(array.tobytes())
+def _names(model: Any) -> dict[str, str]:
+    pairs = zip(leaf_names(model, "model"), _by_path(model), strict=True)
+    # The name of a leaf in a box is only the start of its path.
+    return {name: path for name, path in pairs if not path.startswith(name)}
+
+
+def _to_host(path: str, leaf: Any) -> np.ndarray:
+    """A leaf as an array that `load` is sure to read."""
+    array = np.asarray(
+        jax.random.key_data(leaf)
+        if _is_key(leaf)
+        else leaf
+        if _is_stored(leaf)
+        else None
+    )
+    if not (jnp.issubdtype(array.dtype, np.number) or array.dtype == bool):
+        raise TypeError(
+            f"save: expected a pytree of arrays, but {path} is {describe(leaf)}, which "
+            "cannot be stored. Make it an array or a pytree, or leave it out."
+        )
+    return array.astype(_native(array.dtype), copy=False)
+
+
+def _native(dtype: Any) -> Any:
+    return dtype if dtype.isnative else dtype.newbyteorder("=")
 
 
 def save(path: str | os.PathLike[str], model: Any) -> None:
@@ -48,6 +66,9 @@ def save(path: str | os.PathLike[str], model: Any) -> None:
 
     Constants and functions are not stored: `load` takes those from a model that the
     same code has built.
+
+    Raises:
+        TypeError: For a leaf that would be lost, such as an object that is no pytree.
 
     Examples:
         >>> import jax, pathlib, tempfile
@@ -60,30 +81,27 @@ def save(path: str | os.PathLike[str], model: Any) -> None:
     """
     _check_path("save", path)
     leaves = {
-        name: np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
+        name: _to_host(name, leaf)
         for name, leaf in _by_path(model).items()
-        if _is_stored(leaf)
+        if not (callable(leaf) or isinstance(leaf, str | enum.Enum | np.dtype))
+        or _is_stored(leaf)
     }
-    if not leaves or any(array.dtype == object for array in leaves.values()):
+    if not leaves:
         raise TypeError(
-            f"save: expected a pytree of arrays, but got a {type(model).__name__} with "
-            "none, or with one that holds no numbers."
+            f"save: expected a pytree of arrays, but got {describe(model)} with none."
         )
-    checksums = {name: _checksum(array) for name, array in leaves.items()}
-    content = serialization.msgpack_serialize(
-        {
-            "format": "chainrax",
-            "version": _VERSION,
-            "leaves": leaves,
-            "checksums": checksums,
-        }
-    )
+    _write_atomically(path, encode(Content(leaves, _names(model))))
+
+
+def _write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
     target = Path(path).resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(
             f"save: the folder of {path} does not exist. Create it."
         )
-    partial = target.with_name(f".{target.name}.{secrets.token_hex(4)}.partial")
+    if target.is_dir():
+        raise IsADirectoryError(f"save: {path} is a folder. Name a file inside it.")
+    partial = target.with_name(f".{target.name[:32]}.{secrets.token_hex(4)}.partial")
     try:
         with partial.open("xb") as file:
             file.write(content)
@@ -106,10 +124,26 @@ def load(path: str | os.PathLike[str], like: Tree) -> Tree:
 
     Raises:
         ValueError: If the file is damaged or does not fit, naming the file and leaf.
+
+    Examples:
+        >>> import jax, pathlib, tempfile
+        >>> from chainrax.layers import Dense, load, save
+        >>> build = lambda: Dense.init(3, 2, key=jax.random.key(0))
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     save(file := pathlib.Path(folder, "model.msgpack"), build())
+        ...     load(file, jax.eval_shape(build))
+        Dense(weight=float32[3,2], bias=float32[2])  # 8 parameters
     """
     _check_path("load", path)
     where = f"load: {path}"
-    stored, wanted = _read(where, Path(path).read_bytes()), _by_path(like)
+    stored, stored_names = decode(where, Path(path).read_bytes())
+    wanted = _by_path(like)
+    for name, place in _names(like).items():
+        if stored_names.get(name, place) != place:
+            raise ValueError(
+                f"{where} has another structure: {name} is {stored_names[name]} in the "
+                f"file, but {place} in the model. Order the Chain as it was saved."
+            )
     names = [name for name, leaf in wanted.items() if _is_stored(leaf)]
     missing = [name for name in names if name not in stored]
     extra = sorted(stored.keys() - set(names))
@@ -135,44 +169,18 @@ def _check_path(where: str, path: Any) -> None:
         )
 
 
-def _read(where: str, content: bytes) -> dict[str, np.ndarray]:
-    damaged = f"{where} is cut off, damaged, or was not written by chainrax's save"
-    try:
-        file: Any = serialization.msgpack_restore(content)
-        kind, version = file["format"], file["version"]
-        is_newer = kind == "chainrax" and version > _VERSION
-        leaves, checksums = (
-            ({}, {}) if is_newer else (file["leaves"], file["checksums"])
-        )
-        spoilt = [
-            n for n in {**leaves, **checksums} if _checksum(leaves[n]) != checksums[n]
-        ]
-        is_ours = kind == "chainrax" and version >= 1
-    except Exception:
-        is_ours = False
-    if not is_ours:
-        raise ValueError(f"{damaged}. Use another copy.")
-    if is_newer:
-        raise ValueError(
-            f"{where} has format version {version}, but this chainrax reads up to "
-            f"{_VERSION}. Upgrade chainrax."
-        )
-    if spoilt:
-        raise ValueError(f"{where} is damaged at {spoilt[0]}. Use another copy.")
-    return leaves
-
-
 def _restore(where: str, array: np.ndarray, like: Any) -> Any:
-    expected = jax.eval_shape(jax.random.key_data, like) if _is_key(like) else like
     has_dtype = is_array(like)
-    if array.shape != np.shape(expected) or (
-        has_dtype and array.dtype != expected.dtype
+    expected = like if has_dtype else np.asarray(like)
+    if _is_key(like):
+        expected = jax.eval_shape(jax.random.key_data, like)
+    if array.shape != expected.shape or (
+        has_dtype and array.dtype != _native(expected.dtype)
     ):
         raise ValueError(
-            f"{where} has shape {array.shape} ({array_type(array)}) in the file, but "
-            f"shape {np.shape(expected)} "
-            f"({array_type(expected if has_dtype else np.asarray(like))}) in the "
-            "model. Build it as it was saved; layers.astype converts a dtype."
+            f"{where} has shape {array.shape} and dtype {array.dtype} in the file, but "
+            f"shape {expected.shape} and dtype {expected.dtype} in the model. Build "
+            "it as it was saved; layers.astype converts a dtype."
         )
     if not has_dtype:
         return array.item()

@@ -5,9 +5,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from chainrax._support.leaves import is_differentiable
 from chainrax.layers._context import Place
 from chainrax.layers._precision import float_dtypes
-from chainrax.rules import hook, is_differentiable, strict
+from chainrax.rules import hook, strict
 
 
 def _precisions(tree: Any) -> set[str]:
@@ -38,7 +39,7 @@ def _guard(where: str, tree: Any, what: str) -> Any:
             return leaf
         dtype = leaf.dtype
 
-        def check(cotangent: jax.Array) -> None:
+        def check_precision(cotangent: jax.Array) -> None:
             if cotangent.dtype != dtype:
                 raise TypeError(
                     f"{where}: the gradient of {what} is {cotangent.dtype}, but its "
@@ -46,6 +47,6 @@ def _guard(where: str, tree: Any, what: str) -> Any:
                     "layer's custom_vjp."
                 )
 
-        return hook(check, leaf)
+        return hook(check_precision, leaf)
 
     return jax.tree.map(guard, tree)

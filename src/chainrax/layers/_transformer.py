@@ -9,8 +9,11 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from chainrax import interp
-from chainrax.layers._adapters import as_layer, is_bare
-from chainrax.layers._context import describe, inside
+from chainrax._support.images import check_batches, spatial_rank
+from chainrax._support.options import sizes_per_axis
+from chainrax.layers._adapters import as_layer
+from chainrax.layers._context import inside, locate
+from chainrax.layers._inner import call_inner
 from chainrax.layers._layer import Layer, constant
 from chainrax.layers._precision import match_inputs
 from chainrax.layers._warps import (
@@ -21,7 +24,6 @@ from chainrax.layers._warps import (
     Warp,
     pixel_centres,
 )
-from chainrax.layers._window import per_axis
 
 _WARPS = {
     "affine": Affine(),
@@ -68,31 +70,26 @@ class SpatialTransformer(Layer):
     backend: str = constant(default="auto", kw_only=True)
 
     def __post_init__(self) -> None:
-        super().__post_init__()
-        if is_bare(self.localizer):
+        is_foreign = not isinstance(self.localizer, Layer)
+        if is_foreign and any(map(callable, jax.tree.leaves(self.localizer))):
             localizer = as_layer(self.localizer, "SpatialTransformer.localizer")
             object.__setattr__(self, "localizer", localizer)
 
     def __call__(self, x: ArrayLike) -> jax.Array:
+        x = match_inputs(self, "SpatialTransformer", jnp.asarray(x))
         return self.resample(x, self.sampling_grid(x))
 
     def sampling_grid(self, x: ArrayLike) -> jax.Array:
         """Where each output pixel reads: `(N, *out_shape, D)`, as for `grid_sample`."""
-        x, where = jnp.asarray(x), describe(self)
-        rank = x.ndim - 2
-        if rank < 1:
-            raise ValueError(
-                f"{where} expects (N, *spatial, C), but got shape {x.shape}. Add a "
-                "batch axis and a channel axis."
-            )
+        x, where = jnp.asarray(x), locate(self)
+        rank = spatial_rank(where, "the input", x)
         warp: Any = _WARPS.get(self.transform, self.transform)  # type: ignore[arg-type]
         if not isinstance(warp, Warp):
             raise ValueError(
                 f"{where}: transform must be an instance such as Affine(), or one of "
                 f"{list(_WARPS)}, but is {warp!r}."
             )
-        with inside("localizer"):
-            parameters = self.localizer(match_inputs(self.localizer, where, x))
+        parameters = self._localize(x)
         size = warp.size(rank)
         if (
             parameters.shape[:1] != x.shape[:1]
@@ -105,17 +102,32 @@ class SpatialTransformer(Layer):
             )
         if parameters.dtype != jnp.float64:
             parameters = parameters.astype(jnp.float32)
-        shape = per_axis(self.out_shape or x.shape[1:-1], rank, "out_shape", where)
+        shape = sizes_per_axis(
+            where, "out_shape", self.out_shape or x.shape[1:-1], rank
+        )
         return warp(parameters.reshape(len(x), size), shape)
+
+    def _localize(self, x: jax.Array) -> jax.Array:
+        try:
+            with inside("SpatialTransformer", "localizer"):
+                return call_inner(self.localizer, x)
+        except ValueError as error:
+            if x.ndim == 3:
+                error.add_note(
+                    f"SpatialTransformer took {x.shape} for a batch of 1-D signals. "
+                    "If it is one image, pass x[None]."
+                )
+            raise
 
     def displacement(self, x: ArrayLike) -> jax.Array:
         """`sampling_grid` less the identity: the field that regularizers take."""
         grid = self.sampling_grid(x)
         return grid - pixel_centres(grid.shape[1:-1]).astype(grid.dtype)[None]
 
-    def resample(self, x: ArrayLike, grid: jax.Array) -> jax.Array:
+    def resample(self, x: ArrayLike, grid: ArrayLike) -> jax.Array:
         """Sample `x` on a `sampling_grid`, which may come from other images."""
-        x = jnp.asarray(x)
+        x, grid = jnp.asarray(x), jnp.asarray(grid)
+        check_batches("SpatialTransformer.resample", "grid", x, grid)
         sizes = np.array(x.shape[1:-1], grid.dtype).reshape(*[1] * (grid.ndim - 1), -1)
         return interp.sample(
             x,

@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 
 from chainrax import interp
-from chainrax.layers._window import per_axis
+from chainrax._support.options import sizes_per_axis
 
 _EXACT = lax.Precision.HIGHEST
 
@@ -27,7 +27,15 @@ def pixel_centres(shape: tuple[int, ...]) -> np.ndarray:
 
 @dataclasses.dataclass(frozen=True)
 class Affine:
-    """A row-major D x (D + 1) matrix from output to input, less the identity."""
+    """A row-major D x (D + 1) matrix from output to input, less the identity.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from chainrax.layers import Affine
+        >>> shift_x = jnp.array([[0, 0, 0.25, 0, 0, 0]])
+        >>> Affine()(shift_x, (1, 2))[0, 0].tolist()
+        [[-0.25, 0.0], [0.75, 0.0]]
+    """
 
     def size(self, rank: int = 2) -> int:
         """How many outputs the localizer needs for `rank` spatial axes."""
@@ -43,7 +51,13 @@ class Affine:
 
 @dataclasses.dataclass(frozen=True)
 class Projective:
-    """The parameters of `Affine`, and then D for the homography's last row."""
+    """The parameters of `Affine`, and then D for the homography's last row.
+
+    Examples:
+        >>> from chainrax.layers import Projective
+        >>> Projective().size(), Projective().size(3)
+        (8, 15)
+    """
 
     def size(self, rank: int = 2) -> int:
         """How many outputs the localizer needs for `rank` spatial axes."""
@@ -66,7 +80,7 @@ class _Lattice:
             object.__setattr__(self, "points", tuple(self.points))
 
     def _counts(self, rank: int) -> tuple[int, ...]:
-        counts = per_axis(self.points, rank, "points", type(self).__name__)
+        counts = sizes_per_axis(type(self).__name__, "points", self.points, rank)
         if min(counts) < 2:
             raise ValueError(
                 f"{type(self).__name__} needs at least 2 control points along each "
@@ -84,12 +98,16 @@ class ThinPlateSpline(_Lattice):
 
     The lattice has `points` along each axis, from -1 to 1. The parameters are their
     displacements, as `(*points, D)` flattened.
+
+    Examples:
+        >>> from chainrax.layers import ThinPlateSpline
+        >>> ThinPlateSpline(points=(3, 4)).size()
+        24
     """
 
     def __call__(self, parameters: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-        basis = _thin_plate_basis(self._counts(len(shape)), shape).astype(
-            parameters.dtype
-        )
+        counts = self._counts(len(shape))
+        basis = _thin_plate_basis(counts, shape).astype(parameters.dtype)
         moves = parameters.reshape(-1, basis.shape[-1], len(shape))
         field = jnp.einsum("...k,nkd->n...d", basis, moves, precision=_EXACT)
         return field + pixel_centres(shape).astype(field.dtype)[None]
@@ -118,6 +136,13 @@ class FreeForm(_Lattice):
 
     The lattice and the parameters are those of `ThinPlateSpline`, but the parameters
     are the spline's coefficients.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from chainrax.layers import FreeForm
+        >>> warp = FreeForm(points=5)
+        >>> warp(jnp.zeros((1, warp.size())), (8, 6)).shape
+        (1, 8, 6, 2)
     """
 
     def __call__(self, parameters: jax.Array, shape: tuple[int, ...]) -> jax.Array:
@@ -126,12 +151,9 @@ class FreeForm(_Lattice):
         for dim, (count, n) in enumerate(zip(counts, shape, strict=True), start=1):
             places = (pixel_centres((n,))[None] + 1) / 2 * (count - 1)
             one_hot = jnp.eye(count, dtype=field.dtype)[None]
-            basis = interp.sample(one_hot, places, 3, grid="on_grid", prefilter=False)[
-                0
-            ]
-            field = jnp.moveaxis(
-                jnp.tensordot(field, basis, (dim, 1), precision=_EXACT), -1, dim
-            )
+            basis = interp.sample(one_hot, places, 3, grid="on_grid", prefilter=False)
+            field = jnp.tensordot(field, basis[0], (dim, 1), precision=_EXACT)
+            field = jnp.moveaxis(field, -1, dim)
         return field + pixel_centres(shape).astype(field.dtype)[None]
 
 

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from chainrax.layers._affine import positive_int
+from chainrax._support.options import sizes_per_axis
 
 Sizes = int | Sequence[int]
 Padding = str | int | Sequence[int | tuple[int, int]]
@@ -31,6 +31,12 @@ class Window(NamedTuple):
         return math.prod(self.shape)
 
     @property
+    def reach(self) -> tuple[int, ...]:
+        """How far one window extends along each axis."""
+        axes = zip(self.shape, self.dilation, strict=True)
+        return tuple((k - 1) * d + 1 for k, d in axes)
+
+    @property
     def padded(self) -> tuple[int, ...]:
         """The input's spatial shape after padding."""
         return tuple(
@@ -40,8 +46,8 @@ class Window(NamedTuple):
     @property
     def out(self) -> tuple[int, ...]:
         """The output's spatial shape."""
-        axes = zip(self.padded, self.shape, self.dilation, self.stride, strict=True)
-        return tuple((n - (k - 1) * d - 1) // s + 1 for n, k, d, s in axes)
+        axes = zip(self.padded, self.reach, self.stride, strict=True)
+        return tuple((n - reach) // s + 1 for n, reach, s in axes)
 
     def taps(self, x: jax.Array, fill: Any = 0, *, first: int = 1) -> list[jax.Array]:
         """For each place in the window, the samples that it sees as the window slides.
@@ -86,18 +92,7 @@ class Window(NamedTuple):
         return tuple(first + (n - 1) * s + 1 for first, n, s in axes)
 
 
-def per_axis(value: Sizes, rank: int, name: str, where: str) -> tuple[int, ...]:
-    """One positive integer for each of `rank` axes."""
-    values = value if isinstance(value, tuple | list) else (value,) * rank
-    if len(values) != rank:
-        raise ValueError(
-            f"{where}: {name} must be one integer, or one for each of the {rank} "
-            f"spatial axes, but is {value!r}."
-        )
-    return tuple(positive_int(item, name, where) for item in values)
-
-
-def make_window(
+def window_options(
     where: str,
     spatial: tuple[int, ...],
     shape: tuple[int, ...],
@@ -105,17 +100,22 @@ def make_window(
     dilation: Sizes,
     padding: Padding,
 ) -> Window:
-    """Check a layer's options against the spatial shape of its input."""
-    strides = per_axis(stride, len(shape), "stride", where)
-    dilations = per_axis(dilation, len(shape), "dilation", where)
-    reach = tuple((k - 1) * d + 1 for k, d in zip(shape, dilations, strict=True))
-    pairs = _padding_pairs(where, padding, spatial, reach, strides)
-    window = Window(spatial, shape, strides, dilations, pairs)
+    """Check a layer's options. The window need not fit into `spatial`."""
+    strides = sizes_per_axis(where, "stride", stride, len(shape))
+    dilations = sizes_per_axis(where, "dilation", dilation, len(shape))
+    window = Window(spatial, shape, strides, dilations, ())
+    pairs = _padding_pairs(where, padding, spatial, window.reach, strides)
+    return window._replace(padding=pairs)
+
+
+def make_window(where: str, *options: Any) -> Window:
+    """`window_options`, for the spatial shape of an actual input."""
+    window = window_options(where, *options)
     if min(window.out) < 1:
         raise ValueError(
-            f"{where}: the window spans {reach}, but the input's spatial shape is only "
-            f"{window.padded}. Inputs are (..., *spatial, channels): use a larger "
-            "input, a smaller window or more padding."
+            f"{where}: the window spans {window.reach}, but the input's spatial shape "
+            f"is only {window.padded}. Inputs are (..., *spatial, channels): use a "
+            "larger input, a smaller window or more padding."
         )
     return window
 

@@ -8,14 +8,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from chainrax._support.images import spatial_rank
+from chainrax._support.paths import Patterns
 from chainrax.regularizers._penalty import Penalty, define_rules, direction, squared
-from chainrax.regularizers._selection import Paths, selected
+from chainrax.regularizers._selection import selected
 from chainrax.rules import custom_rule
 
 
 @custom_rule
 def total_variation(
-    field: Any, *, select: Paths = None, exclude: Paths = None
+    field: Any, *, select: Patterns = None, exclude: Patterns = None
 ) -> jax.Array:
     """The sum of the absolute differences between neighbours, along each spatial axis.
 
@@ -40,7 +42,7 @@ def _total_variation(field: Any, **selection: Any) -> Penalty:
 
 @custom_rule
 def bending_energy(
-    field: Any, *, select: Paths = None, exclude: Paths = None
+    field: Any, *, select: Patterns = None, exclude: Patterns = None
 ) -> jax.Array:
     """The sum of the squared second differences: in 2-D, `xx**2 + 2 xy**2 + yy**2`.
 
@@ -70,13 +72,9 @@ def _of_differences(
     cost_slope: Callable[[jax.Array], jax.Array],
 ) -> Penalty:
     def differences(u: jax.Array) -> list[tuple[tuple[int, ...], jax.Array]]:
-        if u.ndim < 3:
-            raise ValueError(
-                f"{where} expects fields of shape (N, *spatial, C), but got shape "
-                f"{u.shape}. Add a batch axis and a channel axis."
-            )
+        rank = spatial_rank(where, "a field", u)
         terms = []
-        for axes in itertools.product(range(1, u.ndim - 1), repeat=order):
+        for axes in itertools.product(range(1, rank + 1), repeat=order):
             difference = u
             for axis in axes:
                 difference = jnp.diff(difference, axis=axis)

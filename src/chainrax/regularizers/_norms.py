@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from chainrax._support.paths import Patterns
 from chainrax.regularizers._penalty import (
     Penalty,
     define_rules,
@@ -12,13 +13,17 @@ from chainrax.regularizers._penalty import (
     safe_root,
     squared,
 )
-from chainrax.regularizers._selection import Paths, selected
-from chainrax.rules import custom_rule
+from chainrax.regularizers._selection import selected
+from chainrax.rules import custom_rule, ignore_derivatives
 
 
 @custom_rule
 def l2(
-    model: Any, *, biases: bool = False, select: Paths = None, exclude: Paths = None
+    model: Any,
+    *,
+    biases: bool = False,
+    select: Patterns = None,
+    exclude: Patterns = None,
 ) -> jax.Array:
     """The sum of the squares of a model's float parameters.
 
@@ -29,7 +34,8 @@ def l2(
         model: Any pytree: layers, dicts, or Flax NNX or Equinox modules.
         biases: Also take the leaves named `bias`, `bias_*` or `*_bias`.
         select: Take only the leaves whose path holds one of these parts, such as
-            `"layers[0]"` or `"encoder.*.kernel"`; or a predicate on the path.
+            `"layers[0]"`, `"encoder.*.kernel"` or the name of a Chain's entry; or a
+            predicate on the path.
         exclude: Likewise, to leave out.
 
     Raises:
@@ -51,7 +57,11 @@ def _l2(model: Any, **selection: Any) -> Penalty:
 
 @custom_rule
 def l1(
-    model: Any, *, biases: bool = False, select: Paths = None, exclude: Paths = None
+    model: Any,
+    *,
+    biases: bool = False,
+    select: Patterns = None,
+    exclude: Patterns = None,
 ) -> jax.Array:
     """The sum of absolute values, with a zero gradient at zero. See `l2`.
 
@@ -76,8 +86,8 @@ def elastic_net(
     *,
     l1_ratio: float = 0.5,
     biases: bool = False,
-    select: Paths = None,
-    exclude: Paths = None,
+    select: Patterns = None,
+    exclude: Patterns = None,
 ) -> jax.Array:
     """`l1_ratio * l1(model) + (1 - l1_ratio) * l2(model)`. See `l2`.
 
@@ -114,13 +124,14 @@ def group_lasso(
     *,
     axis: int | None = -1,
     biases: bool = False,
-    select: Paths = None,
-    exclude: Paths = None,
+    select: Patterns = None,
+    exclude: Patterns = None,
 ) -> jax.Array:
     """The sum of the Euclidean norms of groups, with a zero gradient for a zero group.
 
-    Each index along `axis` is a group: by default each output unit or filter. With
-    None, each leaf is one. For the other options, see `l2`.
+    Each index along `axis` is a group: by default each output unit or filter (for
+    Equinox's layers that is axis 0). With None, each leaf is one. For the other
+    options, see `l2`.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -135,18 +146,26 @@ def group_lasso(
 
 def _group_lasso(model: Any, *, axis: int | None, **selection: Any) -> Penalty:
     def norms(w: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Each group's norm, and the gradient of their sum."""
         if axis is not None and w.ndim and not -w.ndim <= axis < w.ndim:
             raise ValueError(
                 f"group_lasso: a leaf of shape {w.shape} has no axis {axis}. Leave it "
                 "out with select= or exclude=."
             )
         within = [k for k in range(w.ndim) if axis is None or k != axis % w.ndim]
-        return safe_root(squared(w).sum(within, keepdims=True))
+        # Unscaled, the squares of a group that is on its way to zero would underflow.
+        largest = abs(w).max(within, keepdims=True, initial=0)
+        scale = ignore_derivatives(
+            jnp.where(jnp.isfinite(largest) & (largest > 0), largest, 1)
+        )
+        scaled = w / scale.astype(w.dtype)
+        root, inverse = safe_root(squared(scaled).sum(within, keepdims=True))
+        return scale * root, scaled.conj() * inverse.astype(w.dtype)
 
     return Penalty(
         selected("group_lasso", model, **selection),
         lambda w: norms(w)[0].sum(),
-        lambda w: w.conj() * norms(w)[1].astype(w.dtype),
+        lambda w: norms(w)[1],
     )
 
 

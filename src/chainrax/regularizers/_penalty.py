@@ -1,13 +1,12 @@
 """What every penalty shares: a sum over selected leaves, and its two rules."""
 
-import functools
-import operator
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from chainrax._support.leaves import total
 from chainrax.rules import CustomRule, ZeroTangent
 
 
@@ -37,7 +36,7 @@ def _widened(leaf: Any) -> jax.Array:
 
 def _sum(terms: Iterable[jax.Array]) -> jax.Array:
     with jax.numpy_dtype_promotion("standard"):
-        return functools.reduce(operator.add, terms)
+        return total(terms)
 
 
 def define_rules(

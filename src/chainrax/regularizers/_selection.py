@@ -1,105 +1,104 @@
 """Which leaves of a model a penalty applies to."""
 
 import re
-import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 import jax
 
-from chainrax.rules import is_differentiable
+from chainrax._support.leaves import is_array, is_differentiable
+from chainrax._support.models import is_frozen, is_instance, is_state
+from chainrax._support.paths import Keys, Patterns, leaf_names, matching
 
 Tree = TypeVar("Tree")
-Paths = str | Sequence[str] | Callable[[str], bool] | None
 
 _BIAS = re.compile(r"bias|bias_.*|.*_bias")
-_LINEN_STATE = ("batch_stats", "cache", "intermediates", "perturbations")
+_STATE = ("batch_stats", "opt_state")
+# Common words, which mean state only among Linen's variables.
+_LINEN_STATE = ("cache", "intermediates", "perturbations")
 
 
-def _kind(module: str, name: str) -> Any:
-    return getattr(sys.modules.get(module), name, ())
+def _name(key: Any) -> Any:
+    return getattr(key, "name", getattr(key, "key", None))
 
 
-def _is_boxed(node: Any) -> bool:
-    """Whether `node` decides for all leaves below it if they are parameters."""
-    states = _kind("equinox.nn", "State"), _kind("equinox.nn", "StateIndex")
-    is_frozen = getattr(type(node), "trainable", True) is False
-    return is_frozen or isinstance(node, (_kind("flax.nnx", "Variable"), states))
-
-
-def _walk(tree: Any, keys: tuple[Any, ...]) -> Iterator[tuple[Any, Any, bool]]:
-    """For each leaf: its keys, itself, and whether it is a trainable parameter."""
-    is_param = isinstance(tree, _kind("flax.nnx", "Param"))
-    pairs = jax.tree.leaves_with_path(
-        tree, is_leaf=lambda node: _is_boxed(node) and not (is_param and node is tree)
+def _has_own_customs(node: Any) -> bool:
+    """Whether `node` has a say in which of the leaves below it are parameters."""
+    return (
+        is_frozen(node)
+        or is_state(node)
+        or is_instance(node, "equinox", "Module")
+        or _is_linen(node)
     )
-    for inner, node in pairs:
-        # The box of an NNX parameter is no part of its name.
-        path = keys + (inner[1:] if is_param else inner)
-        if isinstance(node, _kind("flax.nnx", "Param")):
-            yield from _walk(node, path)
+
+
+def _is_linen(node: Any) -> bool:
+    return isinstance(node, Mapping) and "params" in node
+
+
+def _parameters(
+    tree: Any, outer: Keys = (), *, in_equinox: bool = False
+) -> Iterator[Keys | None]:
+    """For each leaf its keys, or None if it is no float parameter."""
+    if is_frozen(tree) or is_state(tree):
+        yield from (None for _ in jax.tree.leaves(tree))
+        return
+    in_equinox |= is_instance(tree, "equinox", "Module")
+    parts = jax.tree.leaves_with_path(
+        tree, lambda x: x is not tree and _has_own_customs(x)
+    )
+    for inner, node in parts:
+        names = list(map(_name, inner))
+        if any(name in _STATE for name in names) or (
+            _is_linen(tree) and names[0] in _LINEN_STATE
+        ):
+            yield from (None for _ in jax.tree.leaves(node))
+        elif node is not tree and _has_own_customs(node):
+            yield from _parameters(node, outer + inner, in_equinox=in_equinox)
         else:
-            is_state = _is_boxed(node) or any(
-                getattr(k, "key", "") in _LINEN_STATE for k in path
-            )
-            yield from ((path, leaf, not is_state) for leaf in jax.tree.leaves(node))
+            # To Equinox a Python float is a setting, such as the rate of a dropout.
+            is_setting = in_equinox and not is_array(node)
+            yield outer + inner if is_differentiable(node) and not is_setting else None
 
 
-def _is_bias(keys: Sequence[Any]) -> bool:
-    names = [getattr(key, "name", getattr(key, "key", None)) for key in keys]
-    # Linen's partitioning wraps a parameter in a box with this one field.
-    names = [name for name in names if isinstance(name, str) and name != "value"]
-    return bool(names and _BIAS.fullmatch(str(names[-1])))
-
-
-def _matches(where: str, option: str, patterns: Any, paths: list[str]) -> set[str]:
-    if callable(patterns):
-        return set(filter(patterns, paths))
-    found: set[str] = set()
-    for pattern in [patterns] if isinstance(patterns, str) else patterns:
-        text = ".*".join(map(re.escape, _dotted(pattern).split("*")))
-        hits = {p for p in paths if re.search(rf"(^|\.){text}($|\.)", _dotted(p))}
-        if not hits:
-            raise ValueError(
-                f"{where}: {option}={pattern!r} matches no leaf. Use a part of one of "
-                f"the paths {paths[:12]}."
-            )
-        found |= hits
-    return found
-
-
-def _dotted(path: str) -> str:
-    """One spelling for attributes, keys and indices."""
-    return re.sub(r"""[\]'"]""", "", path).replace("[", ".").strip(".")
+def _is_bias(keys: Keys) -> bool:
+    # NNX, and Linen's partitioning, wrap a parameter in a box with the field "value".
+    names = [n for n in map(_name, keys) if isinstance(n, str) and n != "value"]
+    return bool(names and _BIAS.fullmatch(names[-1]))
 
 
 def selected(
-    where: str, model: Any, *, biases: bool, select: Paths, exclude: Paths
+    where: str, model: Any, *, biases: bool, select: Patterns, exclude: Patterns
 ) -> list[bool]:
     """For each leaf, whether it is penalised."""
-    leaves = list(_walk(model, ()))
-    paths = [jax.tree_util.keystr(keys) for keys, _, _ in leaves]
-    chosen = set(paths) if select is None else _matches(where, "select", select, paths)
-    if exclude is not None:
-        chosen -= _matches(where, "exclude", exclude, paths)
     flags = [
-        is_parameter
-        and is_differentiable(leaf)
-        and path in chosen
-        and (biases or not _is_bias(keys))
-        for path, (keys, leaf, is_parameter) in zip(paths, leaves, strict=True)
+        keys is not None and (biases or not _is_bias(keys))
+        for keys in _parameters(model)
     ]
+    for option, patterns, keep in [
+        ("select", select, True),
+        ("exclude", exclude, False),
+    ]:
+        if patterns is not None:
+            hits = matching(where, option, patterns, {"": model})
+            flags = [
+                flag and hit == keep for flag, hit in zip(flags, hits, strict=True)
+            ]
     if not any(flags):
         raise ValueError(
-            f"{where}: nothing is selected among the leaves {paths[:12]}. Integers, "
-            "state and frozen layers are never selected, and biases only with "
-            "biases=True."
+            f"{where}: nothing is selected among the leaves {leaf_names(model)[:12]}. "
+            "Integers, state and frozen layers are never selected, and biases only "
+            "with biases=True."
         )
     return flags
 
 
 def mask(
-    model: Tree, *, biases: bool = False, select: Paths = None, exclude: Paths = None
+    model: Tree,
+    *,
+    biases: bool = False,
+    select: Patterns = None,
+    exclude: Patterns = None,
 ) -> Tree:
     """True for each leaf that `l2` would take: a mask for Optax's weight decay.
 

@@ -8,7 +8,6 @@ from chainrax.rules._explanation import Explanation
 from chainrax.rules._gradient import gradient
 from chainrax.rules._helpers import ignore_derivatives, non_differentiable, scalar_rule
 from chainrax.rules._hooks import hook, show_gradient
-from chainrax.rules._leaves import is_differentiable
 from chainrax.rules._markers import NoTangent, Thunk, ZeroTangent, not_implemented
 from chainrax.rules._modes import strict
 from chainrax.rules._projection import canonicalize, unbroadcast, zero_tangent
@@ -43,7 +42,6 @@ __all__ = [
     "gradient",
     "hook",
     "ignore_derivatives",
-    "is_differentiable",
     "non_differentiable",
     "not_implemented",
     "rrule",

@@ -7,17 +7,18 @@ from typing import Any
 
 import jax
 
-from chainrax.rules._call import Call
-from chainrax.rules._custom_rule import CustomRule
-from chainrax.rules._errors import RuleError
-from chainrax.rules._leaves import (
+from chainrax._support.leaves import (
     Skeleton,
-    describe,
     is_differentiable,
     is_numeric,
     split,
     zeros_like,
 )
+from chainrax._support.options import require_function
+from chainrax._support.words import describe
+from chainrax.rules._call import Call
+from chainrax.rules._custom_rule import CustomRule
+from chainrax.rules._errors import RuleError
 from chainrax.rules._markers import NoTangent, NotImplementedTangent
 from chainrax.rules._projection import project_leaves
 from chainrax.rules._pullback import Forward
@@ -84,6 +85,7 @@ def rrule_via_ad(
         >>> dg, float(dx)
         (NoTangent(), 1.0)
     """
+    require_function("rrule", f, "rrule(f, *args)")
     floats, inputs = split(args, is_differentiable)
     flat = OnFloats(lambda *args: f(*args, **kwargs), inputs)
     outputs, pull, others = jax.vjp(flat, *floats, has_aux=True)
@@ -164,6 +166,7 @@ def frule_via_ad(
         >>> float(cr.frule_via_ad(apply, (jnp.sin, 0.0), (cr.NoTangent(), 2.0))[1])
         2.0
     """
+    require_function("frule", f, "frule(f, primals, tangents)")
     sequences = tuple | list
     if not (
         isinstance(primals, sequences)

@@ -10,16 +10,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from chainrax.rules import _modes
-from chainrax.rules._errors import RuleError, closure_error
-from chainrax.rules._leaves import (
+from chainrax._support.leaves import (
     Skeleton,
-    describe,
     is_differentiable,
+    is_inexact,
     is_numeric,
     is_tracer,
     split,
 )
+from chainrax._support.paths import leaf_paths
+from chainrax._support.words import describe
+from chainrax.rules import _modes
+from chainrax.rules._errors import RuleError, closure_error
 from chainrax.rules._signature import Arguments, Signature
 from chainrax.rules._staging import Program, stage
 
@@ -141,9 +143,9 @@ class Call:
         if self.outputs is None or self.out_avals is None:
             self.outputs = outputs
             return values
-        if (outputs.treedef, outputs.holes) != (
-            self.outputs.treedef,
-            self.outputs.holes,
+        if (
+            outputs.treedef != self.outputs.treedef
+            or outputs.holes != self.outputs.holes
         ):
             raise RuleError(
                 f"{self.name}: the {kind}'s value has the structure {outputs.treedef}, "
@@ -155,10 +157,10 @@ class Call:
             found = jax.typeof(values[index])
             is_loose = found.weak_type or aval.weak_type
             fits = found.dtype == aval.dtype or (
-                is_loose and _is_inexact(found) == _is_inexact(aval)
+                is_loose and is_inexact(found) == is_inexact(aval)
             )
             if found.shape != aval.shape or not fits:
-                path = "output" + leaf_path(value, outputs.holes[index])
+                path = leaf_paths(value, "output")[outputs.holes[index]]
                 raise RuleError(
                     f"{self.name}: the {kind}'s value is {describe(found)} at {path}, "
                     f"but the function returns {describe(aval)} there (shape "
@@ -205,15 +207,6 @@ class Call:
             )
         if self._observer is not None:
             self._observer.cast(self.name, path, found, expected)
-
-
-def _is_inexact(aval: Any) -> bool:
-    return bool(jax.dtypes.issubdtype(aval.dtype, jnp.inexact))
-
-
-def leaf_path(tree: Any, index: int) -> str:
-    """The path of one leaf."""
-    return jax.tree_util.keystr(jax.tree.leaves_with_path(tree)[index][0])
 
 
 def with_jax_arrays(arguments: Arguments) -> tuple[Any, Any]:

@@ -3,18 +3,20 @@
 import dataclasses
 import functools
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, Generic, ParamSpec, Self, TypeVar, overload
 
 import jax
 
+from chainrax._support.leaves import is_differentiable, is_tracer, split
+from chainrax._support.mesh import vary, varying_axes
+from chainrax._support.options import require_function
+from chainrax._support.paths import Patterns
 from chainrax.rules import _modes
 from chainrax.rules._call import Call, guard_closure, with_jax_arrays
 from chainrax.rules._dispatch import RuleTable
 from chainrax.rules._errors import RuleError
 from chainrax.rules._forward import apply_forward
-from chainrax.rules._leaves import describe, is_differentiable, is_tracer, split
-from chainrax.rules._placement import vary, varying_axes
 from chainrax.rules._reverse import apply_reverse
 from chainrax.rules._signature import Arguments, Rule, Signature
 
@@ -29,7 +31,7 @@ class Example:
 
     make_args: Callable[[], Any]
     kwargs: Mapping[str, Any]
-    fixed: Sequence[str]
+    fixed: Patterns
 
 
 class CustomRule(Generic[P, R]):
@@ -39,16 +41,20 @@ class CustomRule(Generic[P, R]):
         primal: The function without its rules.
         forward: Whether forward mode is derived from a pullback that has no frule.
         examples: What `def_example` has registered.
+
+    Examples:
+        >>> import jax.numpy as jnp, chainrax as cr
+        >>> sine = cr.custom_rule(jnp.sin)
+        >>> isinstance(sine, cr.CustomRule), sine.primal is jnp.sin, sine.rrule_for(0.0)
+        (True, True, None)
     """
 
     __name__: str
 
     def __init__(self, primal: Callable[P, R], *, forward: bool = False) -> None:
-        if not callable(primal):
-            raise TypeError(
-                f"custom_rule expects a function, but got {describe(primal)}. Options "
-                "go by keyword: @custom_rule(forward=True)."
-            )
+        require_function(
+            "custom_rule", primal, "options by keyword: @custom_rule(forward=True)"
+        )
         self.__name__ = type(primal).__name__
         functools.update_wrapper(self, primal, updated=())
         self.primal, self.forward = primal, forward
@@ -127,21 +133,17 @@ class CustomRule(Generic[P, R]):
         make_args: F,
         *,
         kwargs: Mapping[str, Any] | None = None,
-        fixed: Sequence[str] = (),
+        fixed: Patterns = None,
     ) -> F:
         """Register inputs for `chainrax check` and `pytest --chainrax`.
 
         Args:
             make_args: Returns a tuple of positional arguments. It runs only in a check.
             kwargs: Keyword arguments for the call.
-            fixed: Paths of leaves that the checker must not perturb.
+            fixed: Leaves that the checker must not perturb, as for `check_rrule`.
         """
-        if not callable(make_args):
-            raise TypeError(
-                f"{self.__name__}.def_example expects a function that returns the "
-                f"arguments, but got {describe(make_args)}. Write "
-                "def_example(lambda: (x, y))."
-            )
+        where = f"{self.__name__}.def_example"
+        require_function(where, make_args, "def_example(lambda: (x, y))")
         self.examples.append(Example(make_args, dict(kwargs or {}), fixed))
         return make_args
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from chainrax.rules._leaves import is_differentiable
+from chainrax._support.leaves import is_differentiable
 from chainrax.rules._signature import Rule
 
 

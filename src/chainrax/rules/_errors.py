@@ -12,7 +12,17 @@ class RuleError(TypeError, ValueError):
 
     Attributes:
         path: The leaf at fault, such as `args[0].weight`, or "" if there is none.
+
+    Examples:
+        >>> import chainrax as cr
+        >>> try:
+        ...     cr.canonicalize({"w": 1.0}, cr.Tangent(w=[1.0, 2.0]))
+        ... except cr.RuleError as error:
+        ...     print(error.path)
+        primal['w']
     """
+
+    __module__ = "chainrax"  # as tracebacks should name it
 
     def __init__(self, message: str, *, path: str = "") -> None:
         super().__init__(message)

@@ -9,11 +9,14 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
+from chainrax._support.leaves import is_differentiable, replaced, split
+from chainrax._support.options import require_function
+from chainrax._support.paths import leaf_paths
+from chainrax._support.words import name_of
 from chainrax.rules import _modes, _sweep
 from chainrax.rules._call import Call
 from chainrax.rules._explanation import Cotangent, Explanation, Remark, Step
 from chainrax.rules._gradient import require_floats
-from chainrax.rules._leaves import is_differentiable, split
 from chainrax.rules._linear import LinearMap
 from chainrax.rules._staging import NEEDS_VALUES
 
@@ -50,18 +53,13 @@ class _Recorder:
                 waiting.pop(0).returned = cotangents
 
         arguments = call.arguments(operands)
-        paths = _paths("args", arguments.args) + _paths("", arguments.options)
+        paths = leaf_paths(arguments.args, "args") + leaf_paths(arguments.options)
         # Rules that a rule calls for its value are part of that one step.
         with _modes.observer(None):
             values = run(_tap(operands, call.inputs.pick(paths), leave))
         assert call.outputs is not None
-        paths = _paths("output", call.outputs.fill(values))
+        paths = leaf_paths(call.outputs.fill(values), "output")
         return _tap(values, call.outputs.pick(paths), enter)
-
-
-def _paths(root: str, tree: Any) -> list[str]:
-    leaves = jax.tree.leaves_with_path(tree)
-    return [root + jax.tree_util.keystr(path) for path, _ in leaves]
 
 
 def _tap(
@@ -96,8 +94,7 @@ def _tap(
             0,
             tuple(map(jax.typeof, parts)),
         )
-        at = dict(zip(moving, watched(*parts), strict=True))
-        return primals, tuple(at.get(i, t) for i, t in enumerate(tangents))
+        return primals, tuple(replaced(tangents, moving, watched(*parts)))
 
     tap.defjvp(jvp, symbolic_zeros=True)
     return skeleton.fill(tap(*floats)) + values[len(paths) :]
@@ -117,10 +114,14 @@ def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
         >>> print(report.findings[0].message)
         The first infinity of the backward pass comes from sqrt at ...
     """
-    name = getattr(f, "__name__", type(f).__name__)
+    require_function("explain", f, "explain(f, *args)")
+    name = name_of(f)
     require_floats(f"explain of {name}", args, "args")
     floats, inputs = split(args, is_differentiable)
-    floats, paths = list(map(jnp.asarray, floats)), inputs.pick(_paths("args", args))
+    floats, paths = (
+        list(map(jnp.asarray, floats)),
+        inputs.pick(leaf_paths(args, "args")),
+    )
 
     def flat(*floats: Any) -> list[Any]:
         value = f(*inputs.fill(floats), **kwargs)

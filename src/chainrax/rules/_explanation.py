@@ -5,8 +5,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from chainrax.rules._hooks import norm
-from chainrax.rules._leaves import describe
+from chainrax._support.words import describe
+
+
+def norm(array: Any) -> float:
+    """The Euclidean norm, free of the overflow of the array's own precision."""
+    return float(np.linalg.norm(np.asarray(array).astype(np.complex128)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +59,12 @@ class Explanation:
         gradients: The gradient of each float leaf of the arguments.
         findings: The first NaN or infinity, changes of precision, and where the
             gradient became all zeros.
+
+    Examples:
+        >>> import jax.numpy as jnp, chainrax as cr
+        >>> (leaf,) = cr.explain(lambda p: 3 * p["w"], {"w": jnp.ones(4)}).gradients
+        >>> leaf.path, leaf.shape, leaf.norm
+        ("args[0]['w']", (4,), 6.0)
     """
 
     name: str

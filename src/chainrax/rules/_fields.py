@@ -1,11 +1,13 @@
 """One level of any pytree, with the names that a `Tangent` uses for its children."""
 
 import dataclasses
-import sys
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
 from jax.tree_util import DictKey, GetAttrKey, SequenceKey
+
+from chainrax.rules._markers import Symbolic
 
 
 class Field(NamedTuple):
@@ -37,13 +39,23 @@ def _name(node: Any, key: Any, child: Any) -> Any:
     return names[0] if len(names) == 1 else key.key
 
 
-def is_variable(node: Any) -> bool:
-    """Whether `node` is a Flax NNX variable, a box that a tangent may skip."""
-    return isinstance(node, getattr(sys.modules.get("flax.nnx"), "Variable", ()))
-
-
 def attribute_names(node: Any) -> list[str]:
     """The fields of `node`, including the static ones that JAX does not list."""
     if dataclasses.is_dataclass(node):
         return [field.name for field in dataclasses.fields(node)]
     return list(getattr(node, "__dict__", ()))
+
+
+class Sparse(Symbolic):
+    """The data of a `Tangent`, whose arithmetic builds on this module's users."""
+
+    __slots__ = ("_entries",)
+    _entries: dict[Any, Any]
+
+
+def entries_of(tangent: Any) -> Mapping[Any, Any] | None:
+    """The fields of a `Tangent` or any other pytree node by name; None for a leaf."""
+    if isinstance(tangent, Sparse):
+        return tangent._entries
+    fields = fields_of(tangent)
+    return None if fields is None else {field.name: field.value for field in fields}

@@ -7,9 +7,9 @@ import jax
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jax.interpreters import ad
 
+from chainrax._support.leaves import is_differentiable
 from chainrax.rules._call import Call
 from chainrax.rules._errors import MissingDerivativeError
-from chainrax.rules._leaves import is_differentiable
 from chainrax.rules._linear import LinearMap
 from chainrax.rules._pullback import Forward, Pull
 from chainrax.rules._pushforward import run_frule, transposed

@@ -7,8 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
 
+from chainrax._support.leaves import is_differentiable, is_numeric, replaced, split
+from chainrax._support.options import require_function
+from chainrax._support.words import describe, name_of
 from chainrax.rules._errors import RuleError
-from chainrax.rules._leaves import describe, is_differentiable, is_numeric, split
 from chainrax.rules._markers import NoTangent
 
 
@@ -41,12 +43,12 @@ def gradient(
         >>> float(dx), dn
         (6.0, NoTangent())
     """
-    name = f"gradient of {getattr(f, '__name__', type(f).__name__)}"
+    require_function("gradient", f, "gradient(f, *args)")
+    name = f"gradient of {name_of(f)}"
     chosen = _chosen(name, args, argnums)
 
     def of_chosen(*values: Any) -> Any:
-        at = dict(zip(chosen, values, strict=True))
-        result = f(*(at.get(i, arg) for i, arg in enumerate(args)), **kwargs)
+        result = f(*replaced(args, chosen, values), **kwargs)
         if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
             raise RuleError(
                 f"{name}: with has_aux the function must return (value, aux), but it "

@@ -7,9 +7,11 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 import jax.numpy as jnp
 
+from chainrax._support.leaves import is_tracer, split
+from chainrax._support.options import require_function
+from chainrax._support.words import describe
 from chainrax.rules._custom_rule import CustomRule
 from chainrax.rules._errors import RuleError
-from chainrax.rules._leaves import describe, is_tracer, split
 from chainrax.rules._markers import AbstractZero, ZeroTangent, unthunk
 
 P = ParamSpec("P")
@@ -36,8 +38,11 @@ def scalar_rule(
         >>> round(float(jax.grad(radius)(3.0, 4.0)), 3)
         0.6
     """
+    usage = "@scalar_rule(lambda y, x: ...) above the function, with its partials"
+    require_function("scalar_rule", partials, usage)
 
     def decorate(primal: Callable[P, R]) -> CustomRule[P, R]:
+        require_function("scalar_rule", primal, usage)
         function: Any = CustomRule(primal)
 
         def frule(primals: Any, tangents: Any, /, **options: Any) -> tuple[Any, Any]:
@@ -107,6 +112,9 @@ def non_differentiable(function: Callable[P, R]) -> Callable[P, R]:
         >>> float(jax.grad(lambda x: x / scale(x))(4.0))
         0.25
     """
+    require_function(
+        "non_differentiable", function, "ignore_derivatives(x) for a value"
+    )
 
     @functools.wraps(function)
     def stopped(*args: Any, **kwargs: Any) -> R:

@@ -7,8 +7,12 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
+from chainrax._support.leaves import is_differentiable
+from chainrax._support.options import require_function
+from chainrax._support.paths import leaf_paths
+from chainrax._support.words import describe, name_of
 from chainrax.rules._custom_rule import CustomRule
-from chainrax.rules._leaves import describe, is_differentiable
+from chainrax.rules._explanation import norm
 
 Tree = TypeVar("Tree")
 
@@ -38,17 +42,14 @@ def hook(fn: Callable[[Any], Any], x: Tree) -> Tree:
         >>> float(jax.grad(lambda x: 5 * cr.hook(clip, x))(2.0))
         1.0
     """
-    if not callable(fn):
-        raise TypeError(
-            f"hook expects a function first, but got {describe(fn)}. The order is "
-            "hook(fn, x)."
-        )
+    require_function("hook", fn, "hook(fn, x)")
 
     def backward(dx: Any) -> Any:
         changed = fn(dx)
         return dx if changed is None else changed
 
-    return _identity("hook", backward)(x)
+    label = name_of(fn)
+    return _identity(f"hook_{label}" if label.isidentifier() else "hook", backward)(x)
 
 
 def show_gradient(x: Tree, label: str = "gradient") -> Tree:
@@ -60,19 +61,19 @@ def show_gradient(x: Tree, label: str = "gradient") -> Tree:
         x: float32[1], norm 3: [3.]
     """
 
+    if not isinstance(label, str):
+        raise TypeError(
+            f"show_gradient expects a string as the label, but got {describe(label)}. "
+            "Write show_gradient(x, label)."
+        )
+
     def backward(dx: Any) -> Any:
-        for path, leaf in jax.tree.leaves_with_path(dx):
+        for name, leaf in zip(leaf_paths(dx, label), jax.tree.leaves(dx), strict=True):
             if is_differentiable(leaf):
-                name = label + jax.tree_util.keystr(path)
                 jax.debug.callback(functools.partial(_show, name), leaf)
         return dx
 
     return _identity("show_gradient", backward)(x)
-
-
-def norm(array: Any) -> float:
-    """The Euclidean norm, free of the overflow of the array's own precision."""
-    return float(np.linalg.norm(np.asarray(array).astype(np.complex128)))
 
 
 def _show(name: str, cotangent: Any) -> None:

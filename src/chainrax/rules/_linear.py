@@ -13,6 +13,8 @@ import jax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
+from chainrax._support.leaves import replaced, total
+
 Map = Callable[[Sequence[Any], Sequence[Any]], list[Any]]
 
 
@@ -71,8 +73,7 @@ def _jvp(
     moving = [i for i, d in enumerate(residual_changes) if not isinstance(d, ad.Zero)]
 
     def push_at(*moved: Any) -> list[Any]:
-        at = dict(zip(moving, moved, strict=True))
-        return rule.push([at.get(i, r) for i, r in enumerate(residuals)], tangents)
+        return rule.push(replaced(residuals, moving, moved), tangents)
 
     terms = []
     if moving:
@@ -82,7 +83,7 @@ def _jvp(
         terms.append(rule(*residuals, *map(ad.instantiate_zeros, tangent_changes)))
     if not terms:
         return rule(*operands), [ad.Zero(aval) for aval in rule.out_avals]
-    return rule(*operands), [sum(t[1:], t[0]) for t in zip(*terms, strict=True)]
+    return rule(*operands), list(map(total, zip(*terms, strict=True)))
 
 
 def _batch(

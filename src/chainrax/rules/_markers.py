@@ -9,6 +9,7 @@ from typing import Any, NoReturn, Self
 
 import jax
 
+from chainrax._support.options import require_function
 from chainrax.rules._errors import MissingDerivativeError
 
 
@@ -143,11 +144,7 @@ class Thunk(Symbolic):
     """
 
     def __init__(self, compute: Callable[[], Any]) -> None:
-        if not callable(compute):
-            raise TypeError(
-                f"Thunk expects a function of no arguments, but got a "
-                f"{type(compute).__name__}. Write Thunk(lambda: ...)."
-            )
+        require_function("Thunk", compute, "Thunk(lambda: ...)")
         self._compute = compute
 
     def __call__(self) -> Any:

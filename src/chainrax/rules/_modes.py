@@ -30,7 +30,7 @@ def strict(enabled: bool = True, *, where: str = "") -> Iterator[None]:
         >>> with cr.strict():
         ...     jax.grad(half)(jnp.float16(1))
         Traceback (most recent call last):
-        chainrax.rules._errors.RuleError: ... is float32, but the primal is float16...
+        chainrax.RuleError: ... is float32, but the primal is float16...
     """
     with strict_place(where if enabled else None):
         yield

@@ -1,24 +1,11 @@
 """Giving a tangent its primal's place on a mesh of devices."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import jax
 
+from chainrax._support.mesh import vary
 from chainrax.rules._errors import RuleError
-
-
-def varying_axes(avals: Sequence[Any]) -> frozenset[Any]:
-    """The axes of an enclosing `shard_map` along which any of the values differ."""
-    return frozenset().union(*(aval.mat.varying for aval in avals))
-
-
-def vary(value: Any, axes: frozenset[Any]) -> Any:
-    """Mark `value` as differing along `axes`."""
-    missing = axes - jax.typeof(value).mat.varying
-    if not missing:
-        return value
-    return jax.lax.pcast(value, tuple(sorted(missing, key=str)), to="varying")
 
 
 def place(

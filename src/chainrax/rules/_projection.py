@@ -7,14 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from chainrax.rules._errors import MissingDerivativeError, RuleError
-from chainrax.rules._leaves import (
-    describe,
+from chainrax._support.leaves import (
     is_differentiable,
     is_numeric,
     is_tracer,
     zeros_like,
 )
+from chainrax._support.words import describe
+from chainrax.rules._errors import MissingDerivativeError, RuleError
 from chainrax.rules._markers import (
     NoTangent,
     NotImplementedTangent,

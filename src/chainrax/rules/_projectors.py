@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from chainrax._support.leaves import is_numeric
+from chainrax._support.words import describe
 from chainrax.rules._errors import RuleError
-from chainrax.rules._leaves import describe, is_numeric
 from chainrax.rules._markers import NotImplementedTangent, Thunk, is_zero
 from chainrax.rules._projection import cast, project_leaves
 from chainrax.rules._structure import Alignment
@@ -91,7 +92,13 @@ def _matrices(projector: Any, tangent: ArrayLike, *, square: bool = False) -> ja
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Symmetric:
-    """The projector `(t + t.T) / 2`; with `hermitian`, the conjugate transpose."""
+    """The projector `(t + t.T) / 2`; with `hermitian`, the conjugate transpose.
+
+    Examples:
+        >>> import jax.numpy as jnp, chainrax as cr
+        >>> cr.Symmetric()(jnp.array([[1.0, 2.0], [4.0, 8.0]])).tolist()
+        [[1.0, 3.0], [3.0, 8.0]]
+    """
 
     hermitian: bool = False
 
@@ -102,7 +109,13 @@ class Symmetric:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Triangular:
-    """Keeps the `lower` or upper triangle; with a `unit` diagonal, not the diagonal."""
+    """Keeps the `lower` or upper triangle; with a `unit` diagonal, not the diagonal.
+
+    Examples:
+        >>> import jax.numpy as jnp, chainrax as cr
+        >>> cr.Triangular(unit=True)(jnp.array([[1.0, 2.0], [4.0, 8.0]])).tolist()
+        [[0.0, 0.0], [4.0, 0.0]]
+    """
 
     lower: bool = True
     unit: bool = False
@@ -114,7 +127,13 @@ class Triangular:
 
 @dataclasses.dataclass(frozen=True)
 class Diagonal:
-    """Keeps the diagonal."""
+    """Keeps the diagonal.
+
+    Examples:
+        >>> import jax.numpy as jnp, chainrax as cr
+        >>> cr.Diagonal()(jnp.array([[1.0, 2.0], [4.0, 8.0]])).tolist()
+        [[1.0, 0.0], [0.0, 8.0]]
+    """
 
     def __call__(self, tangent: ArrayLike) -> jax.Array:
         return jnp.tril(jnp.triu(_matrices(self, tangent)))
@@ -122,7 +141,13 @@ class Diagonal:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Masked:
-    """Keeps the entries where `mask` is true. The others become zero, even NaNs."""
+    """Keeps the entries where `mask` is true. The others become zero, even NaNs.
+
+    Examples:
+        >>> import jax.numpy as jnp, chainrax as cr
+        >>> cr.Masked([True, False])(jnp.array([[1.0, 2.0], [4.0, 8.0]])).tolist()
+        [[1.0, 0.0], [4.0, 0.0]]
+    """
 
     mask: ArrayLike
 

@@ -5,11 +5,13 @@ from typing import Any
 
 import jax
 
+from chainrax._support.leaves import is_differentiable, is_numeric, is_tracer
+from chainrax._support.mesh import varying_axes
+from chainrax._support.words import describe
 from chainrax.rules._call import Call
 from chainrax.rules._errors import RuleError, inside_rule
-from chainrax.rules._leaves import describe, is_differentiable, is_numeric, is_tracer
 from chainrax.rules._markers import NoTangent, NotImplementedTangent, is_zero
-from chainrax.rules._placement import place, varying_axes
+from chainrax.rules._placement import place
 from chainrax.rules._projection import cast, check_shape, checked_leaves, missing_error
 from chainrax.rules._signature import Arguments, Rule, Signature
 from chainrax.rules._staging import NEEDS_VALUES, is_staging, stage, with_strong_zeros

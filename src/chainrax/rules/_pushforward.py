@@ -6,9 +6,10 @@ from typing import Any
 import jax
 from jax.interpreters import ad
 
+from chainrax._support.leaves import is_differentiable, is_numeric, split, zeros_like
+from chainrax._support.words import describe
 from chainrax.rules._call import Call
 from chainrax.rules._errors import RuleError, inside_rule
-from chainrax.rules._leaves import describe, is_differentiable, is_numeric, zeros_like
 from chainrax.rules._linear import Map
 from chainrax.rules._markers import NoTangent, NotImplementedTangent, ZeroTangent
 from chainrax.rules._placement import place
@@ -27,28 +28,24 @@ def run_frule(
     count = call.signature.count_for_frule(rule.signature, arguments)
     keywords = call.signature.keywords_for(rule.signature, arguments, count)
     primals = arguments.args[:count]
-    leaves, treedef = jax.tree.flatten(primals)
-    if any(wanted[len(leaves) :]):
+    floats, skeleton = split(primals, is_differentiable)
+    if any(wanted[len(skeleton.leaves) :]):
         flags = jax.tree.unflatten(jax.tree.structure(arguments.args), wanted)
         index = next(
             i for i in range(count, len(flags)) if any(jax.tree.leaves(flags[i]))
         )
         raise call.keyword_error(call.signature.positional[index])
-    floats = [index for index, leaf in enumerate(leaves) if is_differentiable(leaf)]
     by_leaf = dict(zip(call.inputs.holes, tangents, strict=False))
-    given = [by_leaf.get(index) for index in floats]
+    given = [by_leaf.get(index) for index in skeleton.holes]
 
     def apply(*parts: Any) -> tuple[list[Any], list[Any]]:
-        at = dict(zip(floats, parts, strict=True))
-        tree = jax.tree.unflatten(
-            treedef, [at.get(i, NoTangent()) for i in range(len(leaves))]
-        )
+        tree = skeleton.fill(parts, rest=NoTangent())
         with inside_rule(call.name), jax.named_scope(f"{call.name}_frule"):
             return _finish(call, rule.function(primals, tree, **keywords))
 
     if rule.markers:
         return apply(*(ZeroTangent() if part is None else part for part in given))
-    avals = [jax.typeof(leaves[index]).to_tangent_aval() for index in floats]
+    avals = [jax.typeof(leaf).to_tangent_aval() for leaf in floats]
     return with_strong_zeros(apply, avals, given)
 
 

@@ -9,13 +9,8 @@ import numpy as np
 from jax.extend import core, linear_util
 from jax.interpreters import ad, partial_eval
 
-from chainrax.rules._leaves import (
-    Skeleton,
-    is_differentiable,
-    is_numeric,
-    is_tracer,
-    split,
-)
+from chainrax._support.leaves import Skeleton, is_numeric, is_tracer, split
+from chainrax.rules._strong_zeros import run_with_zeros
 
 NEEDS_VALUES = (
     jax.errors.ConcretizationTypeError,
@@ -40,16 +35,7 @@ class Program:
     def __call__(self, captured: Sequence[Any], inputs: Sequence[Any]) -> Any:
         """Run it. An input of None is a strong zero: it makes no NaN of an infinity."""
         if any(value is None for value in inputs):
-            values = [*captured, *(_ZERO if x is None else x for x in inputs)]
-            sources = [_FIXED] * len(captured)
-            sources += [_UNUSED if x is None else _USED for x in inputs]
-            results = zip(*_run(self.jaxpr, values, sources), strict=True)
-            outputs = [
-                _settled(value, source, var)
-                for (value, source), var in zip(
-                    results, self.jaxpr.outvars, strict=True
-                )
-            ]
+            outputs = run_with_zeros(self.jaxpr, captured, inputs)
         else:
             outputs = jax.core.eval_jaxpr(self.jaxpr, (), *captured, *inputs)
         return self._outputs.fill(outputs)
@@ -108,73 +94,3 @@ def _open(jaxpr: Any) -> Any:
 def is_staging() -> bool:
     """Whether operations on concrete arrays are being traced, as under `jit`."""
     return is_tracer(jax.lax.neg(np.float32(0)))
-
-
-def bind(eqn: Any, values: Sequence[Any]) -> list[Any]:
-    """Apply one equation of a jaxpr."""
-    primitive = eqn.primitive
-    with eqn.ctx.manager:
-        out = primitive.bind(*values, **primitive.get_bind_params(eqn.params))
-    return out if primitive.multiple_results else [out]
-
-
-# Which inputs a value comes from, as bits.
-_FIXED, _UNUSED, _USED = 0, 1, 2
-_ZERO: Any = object()
-
-_ZERO_IF_ANY = {"mul", "dot_general", "conv_general_dilated"}
-_ZERO_IF_FIRST = {
-    *("div", "neg", "convert_element_type", "broadcast_in_dim", "reshape", "squeeze"),
-    *("transpose", "reduce_sum", "slice", "rev", "real", "imag", "conj", "pvary"),
-}
-
-
-def _settled(value: Any, source: int, var: Any) -> Any:
-    """A plain array, without the NaNs that zero times infinity has made."""
-    if value is _ZERO:
-        return ad.zeros_like_aval(var.aval)
-    if source == _UNUSED and is_differentiable(value):
-        return jax.lax.select(jnp.isnan(value), jnp.zeros_like(value), value)
-    return value
-
-
-def _run(
-    jaxpr: Any, values: Sequence[Any], sources: Sequence[int]
-) -> tuple[list[Any], list[int]]:
-    known = dict(zip(jaxpr.invars, zip(values, sources, strict=True), strict=True))
-
-    def read(atoms: Sequence[Any]) -> tuple[list[Any], list[int]]:
-        pairs = [
-            (atom.val, _FIXED) if isinstance(atom, core.Literal) else known[atom]
-            for atom in atoms
-        ]
-        return [value for value, _ in pairs], [source for _, source in pairs]
-
-    for eqn in jaxpr.eqns:
-        results = zip(*_step(eqn, *read(eqn.invars)), strict=True)
-        known.update(zip(eqn.outvars, results, strict=True))
-    return read(jaxpr.outvars)
-
-
-def _step(
-    eqn: Any, values: list[Any], sources: list[int]
-) -> tuple[list[Any], list[int]]:
-    name, zero = eqn.primitive.name, [value is _ZERO for value in values]
-    if (
-        (name in _ZERO_IF_ANY and any(zero))
-        or (name in _ZERO_IF_FIRST and zero[0])
-        or (name in ("add", "add_any", "sub") and all(zero))
-    ):
-        return [_ZERO], [_UNUSED]
-    if name == "jit" and _UNUSED in sources:
-        inner = eqn.params["jaxpr"]
-        fixed = [_FIXED] * len(inner.consts)
-        return _run(_open(inner.jaxpr), [*inner.consts, *values], fixed + sources)
-    joint = _FIXED
-    for source in sources:
-        joint |= source
-    values = [
-        _settled(value, source if joint & _USED else _FIXED, var)
-        for value, source, var in zip(values, sources, eqn.invars, strict=True)
-    ]
-    return bind(eqn, values), [joint] * len(eqn.outvars)

@@ -6,9 +6,11 @@ from typing import Any
 
 import jax
 
+from chainrax._support.leaves import is_differentiable
+from chainrax._support.models import is_variable
+from chainrax._support.words import describe
 from chainrax.rules._errors import RuleError
-from chainrax.rules._fields import Field, attribute_names, fields_of, is_variable
-from chainrax.rules._leaves import describe, is_differentiable
+from chainrax.rules._fields import Field, Sparse, attribute_names, entries_of, fields_of
 from chainrax.rules._markers import (
     NoTangent,
     NotImplementedTangent,
@@ -16,7 +18,6 @@ from chainrax.rules._markers import (
     ZeroTangent,
     is_zero,
 )
-from chainrax.rules._tangent import Tangent, entries_of
 
 _ZERO = ZeroTangent()
 
@@ -80,7 +81,7 @@ class Alignment:
             )
         if is_variable(primal) and not _opens_variable(tangent):
             return [tangent]
-        if isinstance(tangent, Tangent):
+        if isinstance(tangent, Sparse):
             return self._by_name(primal, fields, tangent._entries, path)
         sequences = (tuple, list)
         if type(tangent) is type(primal) or (
@@ -163,7 +164,7 @@ _INDEX_KEY = jax.tree_util.FlattenedIndexKey
 
 
 def _opens_variable(tangent: Any) -> bool:
-    if isinstance(tangent, Tangent):
+    if isinstance(tangent, Sparse):
         return list(tangent._entries) == ["value"]
     return is_variable(tangent)
 

@@ -1,6 +1,8 @@
 """A backward pass run one operation at a time, to blame the one that spoils it."""
 
+import os
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -9,9 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
+from chainrax._support.jaxprs import bind, interpret
+from chainrax._support.leaves import is_differentiable, replaced
+from chainrax._support.words import describe
 from chainrax.rules._explanation import Remark
-from chainrax.rules._leaves import describe, is_differentiable
-from chainrax.rules._staging import bind
+
+# An operation inside a layer is then blamed on the user's line that called it.
+source_info.register_exclusion(f"{Path(__file__).parents[1]}{os.sep}")
 
 DEAD_RELU = "It is a dead relu: no input is positive"
 
@@ -42,26 +48,21 @@ def run_forward(
     closed: Any, inputs: Sequence[Node], tape: list[Operation], caller: Any = None
 ) -> list[Node]:
     """Evaluate a jaxpr, opening up jitted calls, and record every operation."""
-    jaxpr = closed.jaxpr
-    nodes = dict(zip(jaxpr.constvars, map(Node, closed.consts), strict=True))
-    nodes.update(zip(jaxpr.invars, inputs, strict=True))
 
-    def read(atoms: Sequence[Any]) -> list[Node]:
-        return [Node(a.val) if isinstance(a, core.Literal) else nodes[a] for a in atoms]
-
-    for eqn in jaxpr.eqns:
-        operands = read(eqn.invars)
+    def step(eqn: Any, operands: list[Node]) -> list[Node]:
         if eqn.primitive.name == "jit":
-            results = run_forward(eqn.params["jaxpr"], operands, tape, caller or eqn)
-        else:
-            active = any(node.active for node in operands)
-            results = [
-                Node(value, active=active and is_differentiable(value))
-                for value in bind(eqn, [node.value for node in operands])
-            ]
-            tape.append(Operation(eqn, _label(eqn, caller), operands, results))
-        nodes.update(zip(eqn.outvars, results, strict=True))
-    return read(jaxpr.outvars)
+            return run_forward(eqn.params["jaxpr"], operands, tape, caller or eqn)
+        active = any(node.active for node in operands)
+        results = [
+            Node(value, active=active and is_differentiable(value))
+            for value in bind(eqn, [node.value for node in operands])
+        ]
+        tape.append(Operation(eqn, _label(eqn, caller), operands, results))
+        return results
+
+    return interpret(
+        closed.jaxpr, closed.consts, inputs, step, lambda value, _: Node(value)
+    )
 
 
 def operation_name(eqn: Any) -> str:
@@ -90,9 +91,8 @@ def pull_back(operation: Operation) -> list[tuple[Node, Any]]:
         return []
 
     def apply(*values: Any) -> list[Any]:
-        at = dict(zip(moving, values, strict=True))
-        inputs = [at.get(i, node.value) for i, node in enumerate(operation.inputs)]
-        results = bind(operation.eqn, inputs)
+        inputs = [node.value for node in operation.inputs]
+        results = bind(operation.eqn, replaced(inputs, moving, values))
         return [results[index] for index in reached]
 
     nodes = [operation.inputs[index] for index in moving]
@@ -133,6 +133,12 @@ def judge(operation: Operation, pulled: Sequence[Any]) -> Iterator[Remark]:
             "nonfinite",
             f"The first {_nonfinite_kind(pulled)} of the backward pass comes from "
             f"{operation.label}: its cotangent was finite, but its derivative is not.",
+        )
+    elif operation.eqn.primitive.name == "stop_gradient":
+        yield Remark(
+            "zero",
+            f"The gradient is cut on purpose by {operation.label}: a frozen layer, or "
+            "ignore_derivatives.",
         )
     elif any(map(np.any, received)) and not any(map(np.any, pulled)):
         is_relu = operation_name(operation.eqn) in ("relu", "max")

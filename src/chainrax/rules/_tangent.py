@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from chainrax._support.leaves import is_differentiable, is_numeric
+from chainrax._support.words import describe
 from chainrax.rules._errors import RuleError
-from chainrax.rules._fields import fields_of
-from chainrax.rules._leaves import describe, is_differentiable, is_numeric
+from chainrax.rules._fields import Sparse, entries_of
 from chainrax.rules._markers import (
     NotImplementedTangent,
     Symbolic,
@@ -19,10 +20,11 @@ from chainrax.rules._markers import (
     is_zero,
     unthunk,
 )
+from chainrax.rules._projection import add_to_primal
 
 
 @jax.tree_util.register_pytree_with_keys_class
-class Tangent(Symbolic):
+class Tangent(Sparse):
     """A sparse mirror of a structure: a field that is left out is zero.
 
     `Tangent(weight=dw)` mirrors a dataclass, a module, a dict or a NamedTuple by
@@ -39,9 +41,6 @@ class Tangent(Symbolic):
         >>> float(({"w": 1.0, "b": 0.0} + step)["w"])
         4.0
     """
-
-    __slots__ = ("_entries",)
-    _entries: dict[Any, Any]
 
     def __init__(self, /, *positional: Any, **named: Any) -> None:
         if positional and named:
@@ -88,9 +87,6 @@ class Tangent(Symbolic):
             return _add(self, other)
         if type(other) is int and other == 0:  # how `sum` starts
             return self
-        # The primal's module imports this one.
-        from chainrax.rules._projection import add_to_primal
-
         return add_to_primal(other, self)
 
     def __mul__(self, factor: Any) -> Any:
@@ -141,14 +137,6 @@ def _from_entries(entries: dict[Any, Any]) -> Tangent:
     tangent = Tangent()
     tangent._entries = entries
     return tangent
-
-
-def entries_of(tangent: Any) -> Mapping[Any, Any] | None:
-    """The fields of a `Tangent` or any other pytree node by name; None for a leaf."""
-    if isinstance(tangent, Tangent):
-        return tangent._entries
-    fields = fields_of(tangent)
-    return None if fields is None else {field.name: field.value for field in fields}
 
 
 def _map(function: Callable[[Any], Any], tangent: Any) -> Any:

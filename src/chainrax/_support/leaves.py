@@ -1,6 +1,8 @@
 """Telling leaves apart, and setting aside those that JAX must not see."""
 
-from collections.abc import Callable, Sequence
+import functools
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -8,25 +10,30 @@ import jax.numpy as jnp
 import numpy as np
 from jax.interpreters import ad
 
-ARRAYS = (jax.Array, np.ndarray, np.generic)
+_ARRAYS = (jax.Array, np.ndarray, np.generic)
+
+
+def is_array(value: Any) -> bool:
+    """Whether `value` is an array, a tracer or the description of an array."""
+    return isinstance(value, (*_ARRAYS, jax.ShapeDtypeStruct))
+
+
+def is_inexact(typed: Any) -> bool:
+    """Whether an array, or an abstract value, has a float or complex dtype."""
+    dtype = getattr(typed, "dtype", None)
+    return dtype is not None and bool(jax.dtypes.issubdtype(dtype, jnp.inexact))
 
 
 def is_differentiable(leaf: Any) -> bool:
-    """Whether a leaf has a tangent: a float or complex array, or such a number.
-
-    Examples:
-        >>> import chainrax as cr
-        >>> [cr.is_differentiable(leaf) for leaf in (1.0, 1, "tanh")]
-        [True, False, False]
-    """
-    if isinstance(leaf, ARRAYS):
-        return bool(jax.dtypes.issubdtype(leaf.dtype, jnp.inexact))
+    """Whether a leaf has a tangent: a float or complex array, or such a number."""
+    if isinstance(leaf, _ARRAYS):
+        return is_inexact(leaf)
     return isinstance(leaf, float | complex)
 
 
 def is_numeric(leaf: Any) -> bool:
     """Whether JAX can make an array of `leaf`."""
-    return isinstance(leaf, (*ARRAYS, int, float, complex))
+    return isinstance(leaf, (*_ARRAYS, int, float, complex))
 
 
 def is_tracer(leaf: Any) -> bool:
@@ -39,15 +46,19 @@ def zeros_like(leaf: Any) -> jax.Array:
     return ad.zeros_like_aval(jax.typeof(leaf))
 
 
-def describe(value: Any) -> str:
-    """A value in a few words, for messages: `float32[3,4]`, `a list of 2`."""
-    if hasattr(value, "dtype") and hasattr(value, "shape"):
-        return f"{value.dtype}[{','.join(map(str, value.shape))}]"
-    if type(value) in (tuple, list):
-        return f"a {type(value).__name__} of {len(value)}"
-    if value is None or isinstance(value, int | float | complex | str):
-        return repr(value)
-    return f"a {type(value).__name__}"
+def total(terms: Iterable[jax.Array]) -> jax.Array:
+    """Like `sum`, without the leading zero that would show in the jaxpr."""
+    return functools.reduce(operator.add, terms)
+
+
+def replaced(
+    values: Sequence[Any], places: Iterable[int], new: Iterable[Any]
+) -> list[Any]:
+    """A copy of `values` with `new` ones at some places."""
+    result = list(values)
+    for place, value in zip(places, new, strict=True):
+        result[place] = value
+    return result
 
 
 class Skeleton:
@@ -58,10 +69,8 @@ class Skeleton:
 
     def fill(self, values: Sequence[Any], *, rest: Any = None) -> Any:
         """The tree with `values` in its holes, and `rest`, if given, elsewhere."""
-        leaves = list(self.leaves) if rest is None else [rest] * len(self.leaves)
-        for hole, value in zip(self.holes, values, strict=True):
-            leaves[hole] = value
-        return self.treedef.unflatten(leaves)
+        leaves = self.leaves if rest is None else [rest] * len(self.leaves)
+        return self.treedef.unflatten(replaced(leaves, self.holes, values))
 
     def pick(self, leaves: Sequence[Any]) -> list[Any]:
         """Of one value per leaf, those that belong to the holes."""

@@ -1,0 +1,56 @@
+"""Checking the options that users give. `where` names the function for errors."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from chainrax._support.words import describe
+
+
+def choice(where: str, name: str, value: Any, options: Sequence[Any]) -> Any:
+    """Check an option that has a few allowed values."""
+    is_plain = isinstance(value, str) or (
+        hasattr(value, "__index__") and not isinstance(value, bool)
+    )
+    if not is_plain or value not in options:
+        raise ValueError(
+            f"{where}: {name} must be one of {', '.join(map(repr, options))}, but is "
+            f"{value!r}."
+        )
+    return value if isinstance(value, str) else operator.index(value)
+
+
+def per_axis(where: str, name: str, value: Any, count: int) -> tuple[Any, ...]:
+    """One value for each axis, from one for all or from a sequence."""
+    if not isinstance(value, tuple | list):
+        return (value,) * count
+    if len(value) != count:
+        raise ValueError(
+            f"{where}: {name} must be one value, or one for each of the {count} axes, "
+            f"but is {value!r}."
+        )
+    return tuple(value)
+
+
+def positive_int(where: str, name: str, value: Any) -> int:
+    """Check a size."""
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < 1:
+        raise ValueError(
+            f"{where}: {name} must be a positive integer, but is {value!r}."
+        )
+    return operator.index(value)
+
+
+def sizes_per_axis(where: str, name: str, value: Any, count: int) -> tuple[int, ...]:
+    """One positive integer for each axis."""
+    return tuple(
+        positive_int(where, name, n) for n in per_axis(where, name, value, count)
+    )
+
+
+def require_function(where: str, value: Any, usage: str) -> None:
+    """Refuse what cannot be called, and show the right `usage`."""
+    if not callable(value):
+        raise TypeError(
+            f"{where} expects a function, but got {describe(value)}. Write {usage}."
+        )

@@ -1,0 +1,179 @@
+"""Layers of one's own, and the slips that are easy to make in one."""
+
+import copy
+import dataclasses
+
+import chex
+import equinox as eqx
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import chainrax as cr
+from chainrax.layers import Chain, Dense, Layer, Linen, SpatialTransformer, constant
+
+KEY = jax.random.key(0)
+X = np.float32([1, -2, 3])
+DENSE = Dense.init(3, 3, jax.nn.relu, key=KEY)
+
+
+class Power(Layer):
+    scale: jax.Array
+    exponent: int = constant(2)
+
+    def __call__(self, x):
+        return self.scale * x**self.exponent
+
+
+class Residual(Layer):
+    inner: object
+
+    def __call__(self, x):
+        return x + self.inner(x)
+
+
+def test_constants_are_not_leaves():
+    gradient = jax.jit(jax.grad(lambda m: m(3.0)))(Power(jnp.array(1.0), 3))
+    assert (gradient.scale, gradient.exponent) == (27, 3)
+    with pytest.raises(TypeError, match=r"Power.exponent is a constant, but .* array"):
+        Power(1.0, jnp.array(2))
+    with pytest.raises(TypeError, match="is a constant, but was given a Dense"):
+        Power(1.0, DENSE)
+
+
+def test_a_constant_cannot_change_behind_jits_back():
+    settings = {"n": [1, 2], "kinds": {"a"}}
+    layer = Power(1.0, settings)
+    settings["n"].append(3)
+    assert layer.exponent == {"n": (1, 2), "kinds": frozenset("a")}
+
+
+def test_assignment_points_to_replace():
+    with pytest.raises(dataclasses.FrozenInstanceError, match=r"replace\(scale=\.\.\."):
+        Power(1.0).scale = 2.0
+
+
+def test_a_deep_copy_has_the_same_structure():
+    chex.assert_trees_all_equal(copy.deepcopy(Chain(DENSE)), Chain(DENSE))
+
+
+def test_a_layer_without_a_call_says_so():
+    class Silent(Layer):
+        pass
+
+    with pytest.raises(NotImplementedError, match="define __call__"):
+        Silent()(X)
+
+
+def test_a_constructor_that_jax_cannot_call_is_refused():
+    with pytest.raises(TypeError, match=r"fields \['weight'\].*classmethod"):
+
+        class Sized(Layer):
+            weight: jax.Array
+
+            def __init__(self, size):
+                self.weight = jnp.ones(size)
+
+
+def test_an_inner_layer_that_is_no_field_is_refused():
+    with pytest.raises(TypeError, match=r"Outer.inner is a Dense.*not be trained"):
+
+        class Outer(Layer):
+            inner = DENSE
+
+
+def test_an_own_post_init_skips_no_check():
+    class Checked(Layer):
+        function: object = constant()
+
+        def __post_init__(self):
+            assert callable(self.function)
+
+    with pytest.raises(TypeError, match="captures a Dense"):
+        Checked(lambda x: DENSE(x))
+
+
+def test_a_subclass_of_chain_keeps_its_constructor():
+    class Tower(Chain):
+        pass
+
+    tower = Tower(DENSE, last=jnp.sin)
+    assert type(jax.grad(lambda m: m(X).sum())(tower)[:1]) is Tower
+    np.testing.assert_array_equal(Chain(tower)(X), jnp.sin(DENSE(X)))
+
+
+@pytest.mark.parametrize("inner", [jnp.tanh, eqx.nn.MLP(3, 3, 4, 1, key=KEY)])
+def test_in_a_chain_an_unmarked_function_is_a_constant(inner, standard_promotion):
+    model = Chain(Residual(inner))
+    by_model, by_x = jax.jit(jax.grad(lambda m, x: m(x).sum(), (0, 1)))(model, X)
+    expected = jax.grad(lambda x: (x + inner(x)).sum())(X)
+    np.testing.assert_allclose(by_x, expected, rtol=1e-5)
+    assert all(leaf.any() for leaf in jax.tree.leaves(by_model))
+
+
+def test_a_python_float_in_a_callable_pytree_is_trained():
+    model = Chain(jax.tree_util.Partial(jnp.multiply, 2.0))
+    assert jax.tree.leaves(jax.grad(lambda m: m(3.0))(model)) == [3]
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda inner: Chain(Residual(inner)),
+        lambda inner: Chain(layers=[inner]),
+        lambda inner: Chain(jnp.sin).replace(layers=(inner,))(X),
+        lambda inner: SpatialTransformer(inner)(np.ones((1, 2, 2, 3))),
+    ],
+)
+@pytest.mark.parametrize(
+    ("inner", "message"),
+    [
+        (nnx.BatchNorm(3, rngs=nnx.Rngs(0)), "has state"),
+        (nn.Dense(3), "is a Flax Linen module"),
+    ],
+    ids=["state", "linen"],
+)
+def test_what_would_not_train_is_refused_wherever_it_stands(use, inner, message):
+    with pytest.raises(TypeError, match=message):
+        use(inner)
+
+
+class Scale:
+    def __init__(self, factor):
+        self.factor = factor
+
+    def __call__(self, x):
+        return self.factor * x
+
+
+def with_rule(factor):
+    f = cr.custom_rule(lambda x: x)
+    f.def_rrule(lambda x: (f(x), lambda dy: factor * dy))
+    return f
+
+
+def with_stock_rule(factor):
+    f = jax.custom_vjp(lambda x: x)
+    f.defvjp(lambda x: (x, None), lambda _, dy: (factor * dy,))
+    return f
+
+
+def linen(factor):
+    return Linen(nn.Dense(3, kernel_init=nn.initializers.normal(factor)), {})
+
+
+@pytest.mark.parametrize("make", [Scale, with_rule, with_stock_rule, linen])
+def test_two_builds_of_a_callable_object_are_equal_unless_they_differ(make):
+    first, same, other = (jax.tree.structure(Chain(make(n))) for n in (2.0, 2.0, 3.0))
+    assert first == same != other
+
+
+def test_an_object_with_state_out_of_sight_equals_only_itself():
+    class Slotted(Scale):
+        __slots__ = ("factor",)
+
+    run = jax.jit(lambda model: model(1.0))
+    assert [run(Chain(Slotted(n))) for n in (2.0, 3.0)] == [2, 3]
