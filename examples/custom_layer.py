@@ -1,7 +1,5 @@
 """A layer of one's own, mapped over a batch and trained with weight decay."""
 
-import itertools
-
 import jax
 import jax.numpy as jnp
 import optax
@@ -25,20 +23,17 @@ class Signed(Layer):
         return cls(*weights, jnp.zeros(n_out), jnp.zeros(n_out), rectify)
 
     def __call__(self, x):
-        y = x @ (self.weight_plus - self.weight_minus) + (
-            self.bias_plus - self.bias_minus
-        )
+        y = x @ (self.weight_plus - self.weight_minus)
+        y += self.bias_plus - self.bias_minus
         return jax.nn.relu(y) if self.rectify else y
 
 
-def make_model(key, sizes=(784, 600, 200, 10)):
+def make_model(key):
+    keys = jax.random.split(key, 3)
     return Chain(
-        *(
-            Signed.init(
-                *pair, key=jax.random.fold_in(key, k), rectify=k < len(sizes) - 2
-            )
-            for k, pair in enumerate(itertools.pairwise(sizes))
-        )
+        Signed.init(784, 600, key=keys[0]),
+        Signed.init(600, 200, key=keys[1]),
+        Signed.init(200, 10, key=keys[2], rectify=False),
     )
 
 

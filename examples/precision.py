@@ -42,9 +42,8 @@ def main():
     print("explain finds float64 targets, and a last relu that is dead:")
     x = x.astype(jnp.float32)
     dead = heads[0].replace(bias=heads[0].bias - 20, activation=jax.nn.relu)
-    for finding in cr.explain(
-        lambda m: squared_error(m, x, y), Chain(trunk, dead)
-    ).findings:
+    report = cr.explain(lambda m: squared_error(m, x, y), Chain(trunk, dead))
+    for finding in report.findings:
         print(f"  {finding.message}")
 
     # The trunk stands once in the tree, so both losses update the same arrays.
@@ -61,7 +60,7 @@ def main():
         optax.adamw(1e-2), optax.transforms.freeze(frozen_mask(tuned))
     )
     tuned = train(lambda m: squared_error(m, x, x[:, 2]), tuned, optimizer)
-    moved = jnp.abs(tuned[0].layer[0].weight - model["trunk"][0].weight).max()
+    moved = jnp.abs(tuned[0][0].weight - model["trunk"][0].weight).max()
     print(f"  the trunk moved by {moved}")
 
 

@@ -19,11 +19,13 @@ from chainrax.layers import Chain, Dense, SpatialTransformer, flatten
 OPTIMIZER = optax.adam(1e-3)
 
 
+def squared_error(model, images, target):
+    return jnp.mean((model(images) - target) ** 2)
+
+
 @jax.jit
 def step(model, state, images, target):
-    loss, gradient = jax.value_and_grad(lambda m: jnp.mean((m(images) - target) ** 2))(
-        model
-    )
+    loss, gradient = jax.value_and_grad(squared_error)(model, images, target)
     updates, state = OPTIMIZER.update(gradient, state)
     return optax.apply_updates(model, updates), state, loss
 

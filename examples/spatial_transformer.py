@@ -42,13 +42,10 @@ def make_model(key, *, transformer=True):
 @jax.jit
 def distort(images, key):
     """Rotate within 45 degrees, scale by 0.7 to 1.2, and shift within 4 pixels."""
-    low, high = (
-        jnp.array([[-jnp.pi / 4, 0.7, -4, -4]]),
-        jnp.array([[jnp.pi / 4, 1.2, 4, 4]]),
-    )
-    angle, scale, dx, dy = jax.random.uniform(
-        key, (len(images), 4), minval=low, maxval=high
-    ).T
+    low = jnp.array([[-jnp.pi / 4, 0.7, -4, -4]])
+    high = jnp.array([[jnp.pi / 4, 1.2, 4, 4]])
+    draws = jax.random.uniform(key, (len(images), 4), minval=low, maxval=high)
+    angle, scale, dx, dy = draws.T
     cos, sin, dx, dy = jnp.cos(angle) / scale, jnp.sin(angle) / scale, dx / 14, dy / 14
     theta = jnp.array(
         [[cos, -sin, sin * dy - cos * dx], [sin, cos, -sin * dx - cos * dy]]

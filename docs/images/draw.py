@@ -18,6 +18,7 @@ def draw(name, x, splines):
         axes.plot(x, spline(x))
         axes.plot(DATA, "ko", markersize=4)
         axes.set(title=title, ylim=(-2, 5))
+        axes.tick_params(labelbottom=True)
     for axes in panels[len(splines) :]:
         axes.set_visible(False)
     figure.savefig(Path(__file__).with_name(name), dpi=80)
