@@ -49,6 +49,8 @@ def project(tmp_path, monkeypatch):
     np.save(tmp_path / "x.npy", np.array([1, 2], ">f8"))
     np.savez(tmp_path / "both.npz", y=np.float32(3), x=np.float32(2))
     np.save(tmp_path / "pickle.npy", np.array([{}]), allow_pickle=True)
+    np.save(tmp_path / "text.npy", np.array(["a"]))
+    (tmp_path / "folder.png").mkdir()
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     yield
@@ -67,7 +69,7 @@ def test_a_crash_stops_nothing_and_is_printed_as_text(capsys):
     assert main(["check", "my_rules.py"]) == 1
     out = capsys.readouterr().out
     assert r"[/bold] \x1b[31m :smile:" in out
-    assert "it has no example" in out
+    assert "only a custom_rule can have examples. Give it inputs with --arg" in out
     assert "2 pass, 2 fail, 1 unchecked (--seed 0)" in out
 
 
@@ -109,6 +111,12 @@ def test_exit_statuses(arguments, status):
         ("my_rules:good --arg both.npz:z", "has no array 'z'"),
         ("my_rules:stock --arg f32[3]", "do not fit"),
         ("--plot my_rules.py", "--plot needs"),
+        ("my_rules:good --plot folder.png", "cannot write folder.png"),
+        ("--seed=-1", "must not be negative"),
+        ("--arg 1.0", "needs a target"),
+        ("my_rules:good --arg O[3]", "holds no numbers"),
+        ("my_rules:good --arg text.npy", "other than JAX's numbers"),
+        ("./x.npy", "not a Python file"),
     ],
 )
 def test_bad_usage_gets_one_line(arguments, message, capsys):
@@ -117,9 +125,21 @@ def test_bad_usage_gets_one_line(arguments, message, capsys):
     assert message in line
 
 
-def test_plot(tmp_path):
+def test_plot(tmp_path, capsys):
     assert main(["check", "my_rules:bad", "--plot", "errors.png"]) == 1
     assert (tmp_path / "errors.png").read_bytes().startswith(b"\x89PNG")
+    assert "Wrote errors.png" in capsys.readouterr().err
+
+
+def test_plot_without_matplotlib(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    assert main(["check", "my_rules:bad", "--plot"]) == 2
+    assert "Install chainrax[plot]" in capsys.readouterr().err
+
+
+def test_a_file_whose_name_cannot_be_imported(tmp_path):
+    (tmp_path / "my rules (1).py").write_text(RULES)
+    assert main(["check", "my rules (1).py:good"]) == 0
 
 
 def python(*arguments):

@@ -269,3 +269,30 @@ def test_a_nan_that_no_point_takes_does_not_trip_debug_nans():
     with jax.debug_nans(True):
         chex.assert_tree_all_finite(gradients(IMAGES, COORDS, extrapolate="flat"))
         assert jax.grad(interp.interpolate(jnp.arange(4.0)))(1.5) == pytest.approx(1)
+
+
+def test_only_the_data_can_be_transposed():
+    images = jnp.ones((1, 3, 3, 1))
+    transpose = jax.linear_transpose(
+        lambda c: interp.sample(images, c), jnp.ones((1, 1, 2))
+    )
+    with pytest.raises(NotImplementedError, match="only in its data"):
+        transpose(jnp.ones((1, 1, 1)))
+
+
+@pytest.mark.parametrize(
+    ("action", "message"),
+    [
+        (
+            lambda: interp.map_coordinates(np.ones((2, 2)), [[0, 1], [0, 1, 1]]),
+            "map_coordinates: .* do not broadcast",
+        ),
+        (
+            lambda: interp.affine_grid(np.ones((1, 2, 3)), 4),
+            r"2 spatial sizes, but is \(4,\)",
+        ),
+    ],
+)
+def test_sizes_that_do_not_fit_are_explained(action, message):
+    with pytest.raises(ValueError, match=message):
+        action()

@@ -15,6 +15,7 @@ from chainrax.check._discovery import Case, example_cases
 from chainrax.cli import _inputs, _output, _targets
 from chainrax.cli._errors import UsageError
 from chainrax.cli._output import Result
+from chainrax.rules import CustomRule
 
 
 def run(options: argparse.Namespace) -> int:
@@ -65,6 +66,11 @@ def _plan(
 def _cases(name: str, function: Any, inputs: list[Any]) -> Sequence[Case | Result]:
     if not inputs:
         reason = "it has no example. Add one with def_example, or give --arg."
+        if not isinstance(function, CustomRule):
+            reason = (
+                "it has no example, and only a custom_rule can have examples. "
+                "Give it inputs with --arg."
+            )
         return example_cases(name, function) or [Result(name, None, reason)]
     try:
         args = _inputs.arguments_for(function, inputs)

@@ -5,6 +5,7 @@ import dataclasses
 import importlib.util
 import json
 import math
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -149,3 +150,4 @@ def plot(results: Sequence[Result], path: Path) -> None:
         figure.savefig(path)
     except OSError as error:
         raise UsageError(f"cannot write {path}: {error}") from None
+    print(f"Wrote {plain(str(path))}", file=sys.stderr)
