@@ -17,6 +17,7 @@ lint: $(VENV)/chainrax.done $(VENV)/lint.done
 	$(BIN)/ruff format --check .
 	$(BIN)/ruff check .
 	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(filter-out CMakeLists.txt,$(KERNEL))
 
 docs: $(VENV)/docs.done
 	$(BIN)/mkdocs build --strict

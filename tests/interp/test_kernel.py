@@ -1,5 +1,6 @@
 """The kernel against XLA operations. `make sanitize` runs this file."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -150,3 +151,52 @@ with pytest.raises(ValueError, match="{reason}"):
 print(interp.backend_info().name)
 """
     assert run_python(["-c", code], **environment).strip() == "xla"
+
+
+BILINEAR = {
+    **{
+        f"{boundary}-{grid}-{extrapolate}": functools.partial(
+            interp.sample,
+            degree=1,
+            boundary=boundary,
+            grid=grid,
+            extrapolate=extrapolate,
+            fill=2.5,
+        )
+        for boundary, grid, extrapolate in [
+            ("line", "on_cell", "fill"),
+            ("flat", "on_cell", "flat"),
+            ("periodic", "on_cell", "fill"),
+            ("line", "on_grid", ["blend", "flat"]),
+        ]
+    },
+    **{
+        f"{padding}-{align}": functools.partial(
+            interp.grid_sample, padding_mode=padding, align_corners=align
+        )
+        for padding, align in [("zeros", False), ("zeros", True), ("border", False)]
+    },
+}
+
+
+@pytest.mark.parametrize("name", BILINEAR)
+def test_degree_one_on_one_channel(name):
+    """It has loops of its own, for each set of gradients."""
+    rng = np.random.default_rng(0)
+    images = [
+        rng.standard_normal((2, *size, 1), np.float32) for size in [(8, 4), (1, 2)]
+    ]
+    coords = np.float32(rng.integers(-12, 13, (2, 301, 2)) / 8)
+    coords *= 6 if "on_" in name else 1
+    coords[:, ::13, 0] = rng.choice(HOSTILE, (2, 24))
+
+    def function(image, tiny, coords, backend):
+        sample = functools.partial(BILINEAR[name], backend=backend)
+        stop = jax.lax.stop_gradient
+        return (
+            sample(image, coords)
+            + sample(stop(image), -coords)
+            + sample(tiny, stop(coords))
+        )
+
+    assert_backends_agree(function, *images, coords)

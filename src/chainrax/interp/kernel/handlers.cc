@@ -73,7 +73,8 @@ Plan<T> Decode(Numbers numbers, ffi::AnyBuffer data) {
   const double* next = numbers.begin();
   Plan<T> plan;
   plan.channels = data.dimensions().back();
-  for (int* field : {&plan.rank, &plan.width, &plan.slabs, &plan.reverse}) *field = *next++;
+  for (int* field : {&plan.rank, &plan.width, &plan.slabs, &plan.reverse})
+    *field = *next++;
   for (int k = 0; k < plan.rank; ++k) {
     Axis<T>& a = plan.axes[k];
     for (int* field : {&a.size, &a.lead, &a.low, &a.high, &a.first_inner, &a.last_inner,
@@ -81,7 +82,8 @@ Plan<T> Decode(Numbers numbers, ffi::AnyBuffer data) {
       *field = *next++;
     }
     for (bool* field : {&a.rounds, &a.wraps, &a.still}) *field = *next++;
-    for (T* field : {&a.lower, &a.upper, &a.shift, &a.scale, &a.offset}) *field = *next++;
+    for (T* field : {&a.lower, &a.upper, &a.shift, &a.scale, &a.offset})
+      *field = *next++;
     const int pieces = *next++;
     for (int piece = 0; piece < pieces; ++piece) {
       for (int tap = 0; tap < plan.width; ++tap, next += plan.width) {
@@ -152,8 +154,8 @@ void Value(ffi::ThreadPool& pool, const Batch<T>& batch, const T* fill, T* value
 // Threads own whole images, or bands of one. So each pixel sums its points in one fixed
 // order, and no thread needs a copy of the gradient.
 template <class T>
-void Pullback(ffi::ThreadPool& pool, const Batch<T>& batch, const T* cotangents, T* d_data,
-              T* d_coords) {
+void Pullback(ffi::ThreadPool& pool, const Batch<T>& batch, const T* cotangents,
+              T* d_data, T* d_coords) {
   const auto for_coords = [&](Job<T>& job, int64_t, int64_t point) {
     job.cotangents = cotangents + point * batch.plan.channels;
     job.d_coords = d_coords ? d_coords + point * batch.columns : nullptr;
@@ -164,22 +166,25 @@ void Pullback(ffi::ThreadPool& pool, const Batch<T>& batch, const T* cotangents,
   const int64_t rows = batch.plan.axes[0].size, cost = batch.Cost(batch.points);
   int64_t bands = 1;
   if (batch.images && batch.images < threads) {
-    bands = std::min({DivideUp(threads, batch.images), DivideUp(rows, 8), 1 + cost / kGrain / 4});
+    bands = std::min(
+        {DivideUp(threads, batch.images), DivideUp(rows, 8), 1 + cost / kGrain / 4});
   }
   if (bands > 1 && d_coords) batch.RunByPoints(pool, for_coords);
   ParallelFor(pool, batch.images * bands, cost + batch.pixels / 4, [&](int64_t item) {
-    batch.Run(item / bands, 0, batch.points, [&](Job<T>& job, int64_t image, int64_t point) {
-      for_coords(job, image, point);
-      if (bands > 1) job.d_coords = nullptr;
-      job.d_data = d_data + image * batch.pixels;
-      job.first_row = rows * (item % bands) / bands;
-      job.end_row = rows * (item % bands + 1) / bands;
-      const int64_t slabs = std::max(batch.plan.slabs, 1), row = batch.pixels / slabs / rows;
-      for (int64_t slab = 0; slab < slabs; ++slab) {
-        T* start = job.d_data + slab * rows * row;
-        std::fill(start + job.first_row * row, start + job.end_row * row, T{0});
-      }
-    });
+    batch.Run(
+        item / bands, 0, batch.points, [&](Job<T>& job, int64_t image, int64_t point) {
+          for_coords(job, image, point);
+          if (bands > 1) job.d_coords = nullptr;
+          job.d_data = d_data + image * batch.pixels;
+          job.first_row = rows * (item % bands) / bands;
+          job.end_row = rows * (item % bands + 1) / bands;
+          const int64_t slabs = std::max(batch.plan.slabs, 1),
+                        row = batch.pixels / slabs / rows;
+          for (int64_t slab = 0; slab < slabs; ++slab) {
+            T* start = job.d_data + slab * rows * row;
+            std::fill(start + job.first_row * row, start + job.end_row * row, T{0});
+          }
+        });
   });
 }
 
@@ -187,12 +192,17 @@ void Pullback(ffi::ThreadPool& pool, const Batch<T>& batch, const T* cotangents,
 template <class T>
 void Prefilter(ffi::ThreadPool& pool, Numbers numbers, ffi::AnyBuffer input, T* data) {
   if (input.element_count() == 0) return;
-  if (data != input.untyped_data()) std::memcpy(data, input.untyped_data(), input.size_bytes());
+  if (data != input.untyped_data())
+    std::memcpy(data, input.untyped_data(), input.size_bytes());
   const auto dims = input.dimensions();
   const size_t axis = dims.size() - size_t(numbers[0]);
   const std::vector<T> factors(numbers.begin() + 5, numbers.end());
-  const Filter<T> filter = {dims[axis],    int64_t(numbers[1]), int(numbers[2]),
-                            T(numbers[3]), T(numbers[4]),       factors.data(),
+  const Filter<T> filter = {dims[axis],
+                            int64_t(numbers[1]),
+                            int(numbers[2]),
+                            T(numbers[3]),
+                            T(numbers[4]),
+                            factors.data(),
                             factors.data() + factors.size() / 2};
   int64_t inner = 1;
   for (size_t k = axis + 1; k < dims.size(); ++k) inner *= dims[k];
@@ -249,7 +259,8 @@ ffi::Error ValueCall(ffi::ThreadPool pool, Numbers plan, Buffer data, Buffer coo
   AdviseHugePages(*values);
   return WithType(data, [&](auto zero) {
     using T = decltype(zero);
-    Value(pool, Batch<T>(plan, data, coords), fill.typed_data<T>(), values->typed_data<T>());
+    Value(pool, Batch<T>(plan, data, coords), fill.typed_data<T>(),
+          values->typed_data<T>());
   });
 }
 
@@ -260,14 +271,17 @@ ffi::Error PullbackCall(ffi::ThreadPool pool, Numbers plan, Buffer data, Buffer 
   AdviseHugePages(*d_coords);
   return WithType(data, [&](auto zero) {
     using T = decltype(zero);
-    const auto wanted = [](Result& r) { return r->element_count() ? r->typed_data<T>() : nullptr; };
+    const auto wanted = [](Result& r) {
+      return r->element_count() ? r->typed_data<T>() : nullptr;
+    };
     if (!wanted(d_data) && !wanted(d_coords)) return;
-    Pullback(pool, Batch<T>(plan, data, coords), cotangents.typed_data<T>(), wanted(d_data),
-             wanted(d_coords));
+    Pullback(pool, Batch<T>(plan, data, coords), cotangents.typed_data<T>(),
+             wanted(d_data), wanted(d_coords));
   });
 }
 
-ffi::Error PrefilterCall(ffi::ThreadPool pool, Numbers plan, Buffer data, Result result) {
+ffi::Error PrefilterCall(ffi::ThreadPool pool, Numbers plan, Buffer data,
+                         Result result) {
   return WithType(data, [&](auto zero) {
     Prefilter(pool, plan, data, result->typed_data<decltype(zero)>());
   });
@@ -281,8 +295,9 @@ auto Binding() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Attr<Numbers>("p
 using namespace chainrax;
 
 #pragma GCC visibility push(default)
-XLA_FFI_DEFINE_HANDLER_SYMBOL(chainrax_value, ValueCall,
-                              Binding().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().Ret<Buffer>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    chainrax_value, ValueCall,
+    Binding().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().Ret<Buffer>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     chainrax_pullback, PullbackCall,
     Binding().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().Ret<Buffer>().Ret<Buffer>());

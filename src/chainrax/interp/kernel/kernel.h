@@ -28,7 +28,7 @@ struct Axis {
 template <class T>
 struct Plan {
   int rank, width, channels;
-  int slabs;  // If not 0, a leading coordinate picks one of this many arrays.
+  int slabs;    // If not 0, a leading coordinate picks one of this many arrays.
   int reverse;  // Whether the coordinates come in the opposite order to the axes.
   Axis<T> axes[kMaxAxes];
 };
@@ -66,11 +66,11 @@ struct Lines {
 };
 constexpr int kMaxLanes = 256;
 
-#define CHAINRAX_DECLARE(isa)                            \
-  namespace isa {                                        \
-  void Sample(const Plan<float>&, const Job<float>&);    \
-  void Sample(const Plan<double>&, const Job<double>&);  \
-  void Solve(const Filter<float>&, const Lines<float>&); \
+#define CHAINRAX_DECLARE(isa)                              \
+  namespace isa {                                          \
+  void Sample(const Plan<float>&, const Job<float>&);      \
+  void Sample(const Plan<double>&, const Job<double>&);    \
+  void Solve(const Filter<float>&, const Lines<float>&);   \
   void Solve(const Filter<double>&, const Lines<double>&); \
   }
 CHAINRAX_DECLARE(baseline)

@@ -40,8 +40,8 @@ CHAINRAX_INLINE void ForFlagged(uint8_t* flags, int count, Visit visit) {
 }
 
 template <int Stride, class T>
-CHAINRAX_INLINE void ReadColumn(const T* __restrict from, int count, const Axis<T>& axis,
-                                T* __restrict to) {
+CHAINRAX_INLINE void ReadColumn(const T* __restrict from, int count,
+                                const Axis<T>& axis, T* __restrict to) {
   const T shift = axis.shift, scale = axis.scale, offset = axis.offset;
   for (int p = 0; p < count; ++p) to[p] = (from[p * Stride] + shift) * scale + offset;
 }
@@ -110,7 +110,8 @@ void Extrapolate(const Axis<T>& axis, int count, T* __restrict x, T* __restrict 
   }
   if (axis.still) {
     const T last = axis.size - 1;
-    for (int p = 0; p < count; ++p) sign[p] = ((x[p] > 0) & (x[p] < last)) ? sign[p] : 0;
+    for (int p = 0; p < count; ++p)
+      sign[p] = ((x[p] > 0) & (x[p] < last)) ? sign[p] : 0;
   }
 }
 
@@ -128,6 +129,14 @@ CHAINRAX_INLINE T Derivative(const T* powers, T t) {
   CHAINRAX_UNROLL
   for (int k = W - 2; k >= 1; --k) sum = sum * t + k * powers[k];
   return sum;
+}
+
+// See Pieces in _axis.py.
+template <class T>
+CHAINRAX_INLINE int PieceOf(const Axis<T>& axis, int anchor) {
+  if (anchor < axis.first_inner) return 1 + anchor - axis.low;
+  if (anchor <= axis.last_inner) return 0;
+  return anchor - axis.low - axis.last_inner + axis.first_inner;
 }
 
 template <class T, int W>
@@ -155,7 +164,8 @@ __attribute__((noinline)) void Locate(const Axis<T>& axis, const T* coords, int 
     out.start[p] = Clamp(anchors[p] - lead, 0, last_start);
     t[p] -= T(anchors[p]);
     CHAINRAX_UNROLL
-    for (int tap = 0; tap < W; ++tap) out.value[tap][p] = Polynomial<T, W>(inner[tap], t[p]);
+    for (int tap = 0; tap < W; ++tap)
+      out.value[tap][p] = Polynomial<T, W>(inner[tap], t[p]);
   }
   slopes |= axis.extrapolation == kLine;
   if (slopes) {
@@ -179,7 +189,7 @@ __attribute__((noinline)) void Locate(const Axis<T>& axis, const T* coords, int 
       state[p] |= kUnusual;
       return;
     }
-    const int piece = 1 + anchor - low - (anchor < first ? 0 : last - first + 1);
+    const int piece = PieceOf(axis, anchor);
     CHAINRAX_UNROLL
     for (int tap = 0; tap < W; ++tap) {
       const T* powers = axis.table[piece][tap];

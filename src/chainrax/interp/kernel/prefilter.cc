@@ -47,7 +47,8 @@ void SolveLines(const Filter<T>& filter, const Lines<T>& lines) {
     T* __restrict row = edge_row(k);
     for (int r = 0; r < filter.rank; ++r) {
       const T factor = filter.write[k * filter.rank + r];
-      for (int lane = 0; lane < lanes; ++lane) row[lane * gap] += factor * sums[r][lane];
+      for (int lane = 0; lane < lanes; ++lane)
+        row[lane * gap] += factor * sums[r][lane];
     }
   }
 }
@@ -56,13 +57,15 @@ template <class T>
 void Dispatch(const Filter<T>& filter, const Lines<T>& lines) {
   constexpr int kShort = 128, kLanes = 16;
   if (lines.lane_step == 1) return SolveLines<T, true>(filter, lines);
-  if (filter.size > kShort || lines.lanes > kLanes) return SolveLines<T, false>(filter, lines);
+  if (filter.size > kShort || lines.lanes > kLanes)
+    return SolveLines<T, false>(filter, lines);
   // Short lines are mostly ends, and all those passes are worth a transposed copy.
   T tile[kShort * kLanes];
   const auto each = [&](auto copy) {
     for (int lane = 0; lane < lines.lanes; ++lane) {
       for (int k = 0; k < filter.size; ++k) {
-        copy(tile[k * kLanes + lane], lines.data[lane * lines.lane_step + k * lines.step]);
+        copy(tile[k * kLanes + lane],
+             lines.data[lane * lines.lane_step + k * lines.step]);
       }
     }
   };
@@ -74,6 +77,10 @@ void Dispatch(const Filter<T>& filter, const Lines<T>& lines) {
 }  // namespace
 
 namespace chainrax::CHAINRAX_ISA {
-void Solve(const Filter<float>& filter, const Lines<float>& lines) { Dispatch(filter, lines); }
-void Solve(const Filter<double>& filter, const Lines<double>& lines) { Dispatch(filter, lines); }
+void Solve(const Filter<float>& filter, const Lines<float>& lines) {
+  Dispatch(filter, lines);
+}
+void Solve(const Filter<double>& filter, const Lines<double>& lines) {
+  Dispatch(filter, lines);
+}
 }  // namespace chainrax::CHAINRAX_ISA

@@ -1,13 +1,17 @@
 // The sampler's loop over blocks of points. CHAINRAX_ISA names the build.
 #include "windows.h"
 
+#ifdef __AVX2__
+#include "bilinear.h"
+#endif
+
 namespace {
 
 // A point whose window wraps, or that lies on a line extrapolation: one tap at a time.
 template <class T, int D, int W>
 __attribute__((noinline)) void Unusual(const Plan<T>& plan, const Job<T>& job,
-                                       const Block<T, D, W>& block, int p, int64_t point,
-                                       T (*slopes)[kBlock]) {
+                                       const Block<T, D, W>& block, int p,
+                                       int64_t point, T (*slopes)[kBlock]) {
   const int channels = plan.channels;
   T* values = job.values ? job.values + point * channels : nullptr;
   for (int c = 0; values && c < channels; ++c) values[c] = 0;
@@ -28,7 +32,8 @@ __attribute__((noinline)) void Unusual(const Plan<T>& plan, const Job<T>& job,
     }
     const auto product = [&](int a, int b) CHAINRAX_LAMBDA {
       T result = 1;
-      for (int k = 0; k < D; ++k) result *= block.axes[k].At(taps[k], p, k == a || k == b);
+      for (int k = 0; k < D; ++k)
+        result *= block.axes[k].At(taps[k], p, k == a || k == b);
       return result;
     };
     const auto extended = [&](int by) CHAINRAX_LAMBDA {
@@ -45,7 +50,8 @@ __attribute__((noinline)) void Unusual(const Plan<T>& plan, const Job<T>& job,
     }
     const T* cotangents = job.cotangents + point * channels;
     if (job.d_data && index[0] >= job.first_row && index[0] < job.end_row) {
-      for (int c = 0; c < channels; ++c) job.d_data[offset + c] += weight * cotangents[c];
+      for (int c = 0; c < channels; ++c)
+        job.d_data[offset + c] += weight * cotangents[c];
     }
     if (job.d_coords) {
       T dot = 0;
@@ -122,11 +128,12 @@ void ListVisits(const Block<T, D, W>& block, int stride, Visits& visits) {
 }
 
 template <class T, int D, int W>
-CHAINRAX_INLINE void FillLost(const Block<T, D, W>& __restrict block, T fill, int channels,
-                              T* __restrict values) {
+CHAINRAX_INLINE void FillLost(const Block<T, D, W>& __restrict block, T fill,
+                              int channels, T* __restrict values) {
   const int count = block.count;
   if (channels == 1) {
-    for (int p = 0; p < count; ++p) values[p] = block.state[p] & kLost ? fill : values[p];
+    for (int p = 0; p < count; ++p)
+      values[p] = block.state[p] & kLost ? fill : values[p];
     return;
   }
   uint8_t is_lost[kBlock + 8];
@@ -178,34 +185,28 @@ struct Loops {
   }
 };
 
-// The loops over a block come in bursts, which defeat the hardware's prefetcher.
-template <class T>
-CHAINRAX_INLINE void PrefetchStream(const T* array, int64_t first, int count, int width) {
-  if (!array || width > 4) return;
-  const auto start = reinterpret_cast<uintptr_t>(array + first * width);
-  for (unsigned byte = 0; byte < count * width * sizeof(T); byte += 64) {
-    __builtin_prefetch(reinterpret_cast<const void*>(start + byte));
-  }
-}
-
 // Under a smooth warp, the points to come read the rows just beyond these windows.
 template <class T, int D, int W>
-CHAINRAX_INLINE void PrefetchRows(const Block<T, D, W>& block, const T* array, int channels) {
+CHAINRAX_INLINE void PrefetchRows(const Block<T, D, W>& block, const T* array,
+                                  int channels) {
   if (!array || channels > 4) return;
   const int64_t rows = int64_t{W + 1} * block.strides[0], least = 4 * kBlock * channels;
-  const auto ahead = reinterpret_cast<uintptr_t>(array) + sizeof(T) * (rows > least ? rows : least);
+  const auto ahead =
+      reinterpret_cast<uintptr_t>(array) + sizeof(T) * (rows > least ? rows : least);
   for (int p = 0; p < block.count; p += channels == 1 ? 8 : 4) {
-    __builtin_prefetch(reinterpret_cast<const void*>(ahead + sizeof(T) * block.offset[p]));
+    __builtin_prefetch(
+        reinterpret_cast<const void*>(ahead + sizeof(T) * block.offset[p]));
   }
 }
 
 template <class T, int D, int W>
-void RunJob(const Plan<T>& plan, const Job<T>& job) {
+void RunJob(const Plan<T>& plan, const Job<T>& job, int64_t begin) {
   const int channels = plan.channels, columns = D + (plan.slabs ? 1 : 0);
   const auto loops = Loops<T, D, W>::For(channels);
   Block<T, D, W> block;
   block.strides[D - 1] = channels;
-  for (int k = D - 1; k > 0; --k) block.strides[k - 1] = block.strides[k] * plan.axes[k].size;
+  for (int k = D - 1; k > 0; --k)
+    block.strides[k - 1] = block.strides[k] * plan.axes[k].size;
   Visits visits;
   visits.first_row = job.first_row;
   visits.end_row = job.end_row;
@@ -218,9 +219,10 @@ void RunJob(const Plan<T>& plan, const Job<T>& job) {
   }
   // A short last block would cost nearly as much as a full one.
   const int64_t blocks = job.points / kBlock + 1;
-  const int length = job.points > 8 * kBlock ? kBlock : (job.points / blocks + 8) / 8 * 8;
+  const int length =
+      job.points > 8 * kBlock ? kBlock : (job.points / blocks + 8) / 8 * 8;
 
-  for (int64_t first = 0; first < job.points; first += length) {
+  for (int64_t first = begin; first < job.points; first += length) {
     const int count = block.count = Clamp<int64_t>(job.points - first, 0, length);
     PrefetchStream(job.cotangents, first, count, channels);
     PrefetchStream(job.values, first, count, channels);
@@ -234,7 +236,8 @@ void RunJob(const Plan<T>& plan, const Job<T>& job) {
       FillLost(block, job.fill, channels, values);
     }
     if (job.d_coords) {
-      loops.slopes(block, job.data, channels, job.cotangents + first * channels, slopes);
+      loops.slopes(block, job.data, channels, job.cotangents + first * channels,
+                   slopes);
     }
     PrefetchStream(job.coords, first + count, length, columns);
     if (job.d_data) {
@@ -242,7 +245,8 @@ void RunJob(const Plan<T>& plan, const Job<T>& job) {
       if (W > 2 || channels > 1 || visits.is_banded) {
         ListVisits(block, channels % 4 == 0 && channels > 4 ? 1 : kStride, visits);
       }
-      loops.scatter(block, visits, channels, job.cotangents + first * channels, job.d_data);
+      loops.scatter(block, visits, channels, job.cotangents + first * channels,
+                    job.d_data);
     }
     for (int p = 0; may_be_unusual && p < count; ++p) {
       if (block.state[p] == kUnusual) Unusual(plan, job, block, p, first + p, slopes);
@@ -257,10 +261,14 @@ void RunJob(const Plan<T>& plan, const Job<T>& job) {
 
 template <class T>
 void Dispatch(const Plan<T>& plan, const Job<T>& job) {
-  constexpr void (*kRunners[2][3])(const Plan<T>&, const Job<T>&) = {
+  int64_t done = 0;
+#ifdef __AVX2__
+  if constexpr (sizeof(T) == 4) done = Bilinear(plan, job);
+#endif
+  constexpr void (*kRunners[2][3])(const Plan<T>&, const Job<T>&, int64_t) = {
       {RunJob<T, 2, 2>, RunJob<T, 2, 3>, RunJob<T, 2, 4>},
       {RunJob<T, 3, 2>, RunJob<T, 3, 3>, RunJob<T, 3, 4>}};
-  kRunners[plan.rank - 2][plan.width - 2](plan, job);
+  if (done < job.points) kRunners[plan.rank - 2][plan.width - 2](plan, job, done);
 }
 
 }  // namespace

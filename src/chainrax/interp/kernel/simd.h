@@ -47,7 +47,9 @@ struct Run {
     __builtin_memcpy(to, &head, sizeof(head));
     tail.Store(to + kHead);
   }
-  CHAINRAX_INLINE Run operator*(T factor) const { return {head * factor, tail * factor}; }
+  CHAINRAX_INLINE Run operator*(T factor) const {
+    return {head * factor, tail * factor};
+  }
   CHAINRAX_INLINE Run operator*(const Run& other) const {
     return {head * other.head, tail * other.tail};
   }

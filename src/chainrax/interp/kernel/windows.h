@@ -6,8 +6,20 @@
 
 namespace {
 
+// The loops over a block come in bursts, which defeat the hardware's prefetcher.
+template <class T>
+CHAINRAX_INLINE void PrefetchStream(const T* array, int64_t first, int count,
+                                    int width) {
+  if (!array || width > 4) return;
+  const auto start = reinterpret_cast<uintptr_t>(array) + first * width * sizeof(T);
+  for (unsigned byte = 0; byte < count * width * sizeof(T); byte += 64) {
+    __builtin_prefetch(reinterpret_cast<const void*>(start + byte));
+  }
+}
+
 template <class Row, class T, int D, int W>
-CHAINRAX_INLINE Row SumRows(const Block<T, D, W>& block, const T* window, int p, int by) {
+CHAINRAX_INLINE Row SumRows(const Block<T, D, W>& block, const T* window, int p,
+                            int by) {
   Row sum = Row::Load(window) * block.RowWeight(0, p, by);
   CHAINRAX_UNROLL
   for (int row = 1; row < block.kRows; ++row) {
@@ -62,7 +74,8 @@ CHAINRAX_INLINE void AddRows(const Block<T, D, W>& block, const Visits& visits, 
 template <class Row, class T, int D, int W>
 CHAINRAX_INLINE void AddToRows(const Block<T, D, W>& block, const Visits& visits, int p,
                                const Row& row, T* window) {
-  const auto weighted = [&](int r) CHAINRAX_LAMBDA { return row * block.RowWeight(r, p); };
+  const auto weighted = [&](int r)
+                            CHAINRAX_LAMBDA { return row * block.RowWeight(r, p); };
   AddRows(block, visits, p, weighted, window);
 }
 
@@ -76,7 +89,8 @@ struct FewChannels {
   using Pixel = Run<T, kLanes>;
   using Points = Block<T, D, W>;
 
-  static void Values(const Points& __restrict block, const T* data, int, T* __restrict out) {
+  static void Values(const Points& __restrict block, const T* data, int,
+                     T* __restrict out) {
     alignas(64) T rows[kBlock * kPitch + 4];
     const int count = block.count;
     for (int p = 0; p < count; ++p) {
@@ -102,7 +116,8 @@ struct FewChannels {
     for (int p = 0; p < count; ++p) {
       Row sums[D];
       CHAINRAX_UNROLL
-      for (int by = 0; by < D; ++by) sums[by] = SumRows<Row>(block, data + block.offset[p], p, by);
+      for (int by = 0; by < D; ++by)
+        sums[by] = SumRows<Row>(block, data + block.offset[p], p, by);
       CHAINRAX_UNROLL
       for (int by = 0; by < D; ++by) sums[by].Store(rows[by] + p * kPitch);
     }
@@ -110,31 +125,35 @@ struct FewChannels {
     for (int by = 0; by < D; ++by) {
       rows[by][count * kPitch] = 0;
       if constexpr (C == 1) {
-        for (int p = 0; p < count; ++p) out[by][p] = cotangents[p] * Dot(block, rows[by], p, by);
+        for (int p = 0; p < count; ++p)
+          out[by][p] = cotangents[p] * Dot(block, rows[by], p, by);
       } else {
         alignas(64) T pixels[kBlock * kLanes];
         for (int p = 0; p < count; ++p) {
-          SumTaps<Pixel>(block, rows[by] + p * kPitch, C, p, by).Store(pixels + p * kLanes);
+          SumTaps<Pixel>(block, rows[by] + p * kPitch, C, p, by)
+              .Store(pixels + p * kLanes);
         }
         for (int p = 0; p < count; ++p) {
           T sum = 0;
           CHAINRAX_UNROLL
-          for (int c = 0; c < C; ++c) sum += cotangents[p * C + c] * pixels[p * kLanes + c];
+          for (int c = 0; c < C; ++c)
+            sum += cotangents[p * C + c] * pixels[p * kLanes + c];
           out[by][p] = sum;
         }
       }
     }
   }
 
-  static void Scatter(const Points& __restrict block, const Visits& __restrict visits, int,
-                      const T* __restrict cotangents, T* __restrict d_data) {
+  static void Scatter(const Points& __restrict block, const Visits& __restrict visits,
+                      int, const T* __restrict cotangents, T* __restrict d_data) {
     alignas(64) T rows[kBlock * kPitch + 4];
     const int count = block.count;
     if constexpr (C == 1) {
       for (int p = 0; p < count; ++p) {
         CHAINRAX_UNROLL
         for (int tap = 0; tap < kPitch; ++tap) {
-          rows[p * kPitch + tap] = tap < W ? cotangents[p] * block.TapWeight(tap, p) : 0;
+          rows[p * kPitch + tap] =
+              tap < W ? cotangents[p] * block.TapWeight(tap, p) : 0;
         }
       }
     } else {
@@ -149,20 +168,22 @@ struct FewChannels {
     }
     for (int visit = 0; visit < visits.count; ++visit) {
       const int p = visits.points[visit];
-      AddToRows(block, visits, p, Row::Load(rows + p * kPitch), d_data + block.offset[p]);
+      AddToRows(block, visits, p, Row::Load(rows + p * kPitch),
+                d_data + block.offset[p]);
     }
   }
 
   static CHAINRAX_INLINE T Dot(const Points& block, const T* rows, int p, int by) {
     T sum = 0;
     CHAINRAX_UNROLL
-    for (int tap = 0; tap < W; ++tap) sum += rows[p * kPitch + tap] * block.TapWeight(tap, p, by);
+    for (int tap = 0; tap < W; ++tap)
+      sum += rows[p * kPitch + tap] * block.TapWeight(tap, p, by);
     return sum;
   }
 };
 
-// Degree 1 on one channel: a row is too short for a vector, so rows are only copied, and
-// all arithmetic runs across the points.
+// Degree 1 on one channel: a row is too short for a vector, so rows are only copied,
+// and all arithmetic runs across the points.
 template <class T, int D>
 struct Pairs {
   using Points = Block<T, D, 2>;
@@ -183,13 +204,15 @@ struct Pairs {
     T sum = 0;
     CHAINRAX_UNROLL
     for (int r = 0; r < block.kRows; ++r) {
-      sum += block.RowWeight(r, p, by) * (rows[r][2 * p] * block.TapWeight(0, p, by) +
-                                          rows[r][2 * p + 1] * block.TapWeight(1, p, by));
+      sum +=
+          block.RowWeight(r, p, by) * (rows[r][2 * p] * block.TapWeight(0, p, by) +
+                                       rows[r][2 * p + 1] * block.TapWeight(1, p, by));
     }
     return sum;
   }
 
-  static void Values(const Points& __restrict block, const T* data, int, T* __restrict out) {
+  static void Values(const Points& __restrict block, const T* data, int,
+                     T* __restrict out) {
     alignas(64) Rows rows;
     Copy(block, data, rows);
     for (int p = 0; p < block.count; ++p) out[p] = Sum(block, rows, p, -1);
@@ -201,12 +224,13 @@ struct Pairs {
     Copy(block, data, rows);
     for (int p = 0; p < block.count; ++p) {
       CHAINRAX_UNROLL
-      for (int by = 0; by < D; ++by) out[by][p] = cotangents[p] * Sum(block, rows, p, by);
+      for (int by = 0; by < D; ++by)
+        out[by][p] = cotangents[p] * Sum(block, rows, p, by);
     }
   }
 
-  static void Scatter(const Points& __restrict block, const Visits& __restrict visits, int,
-                      const T* __restrict cotangents, T* __restrict d_data) {
+  static void Scatter(const Points& __restrict block, const Visits& __restrict visits,
+                      int, const T* __restrict cotangents, T* __restrict d_data) {
     alignas(64) Rows rows;
     for (int p = 0; p < block.count; ++p) {
       CHAINRAX_UNROLL
@@ -218,11 +242,13 @@ struct Pairs {
       }
     }
     const auto add = [&](int p, const Visits& limits) CHAINRAX_LAMBDA {
-      const auto row = [&](int r) CHAINRAX_LAMBDA { return Row::Load(rows[r] + 2 * p); };
+      const auto row = [&](int r)
+                           CHAINRAX_LAMBDA { return Row::Load(rows[r] + 2 * p); };
       AddRows(block, limits, p, row, d_data + block.offset[p]);
     };
     if (visits.is_banded) {
-      for (int visit = 0; visit < visits.count; ++visit) add(visits.points[visit], visits);
+      for (int visit = 0; visit < visits.count; ++visit)
+        add(visits.points[visit], visits);
       return;
     }
     // Adding the zeros of lost points costs less than listing the others.
@@ -256,7 +282,8 @@ struct ManyChannels {
         CHAINRAX_UNROLL
         for (int tap = 0; tap < W; ++tap) {
           const T* column = data + block.offset[p] + tap * channels + c;
-          sum = sum + SumRows<decltype(sum)>(block, column, p, D - 1) * block.TapWeight(tap, p);
+          sum = sum + SumRows<decltype(sum)>(block, column, p, D - 1) *
+                          block.TapWeight(tap, p);
         }
         sum.Store(out + int64_t{p} * channels + c);
       });
@@ -279,7 +306,8 @@ struct ManyChannels {
           const Chunk slope = SumTaps<Chunk>(block, pixels, channels, p, D - 1);
           CHAINRAX_UNROLL
           for (int by = 0; by < D; ++by) {
-            sums[by] = sums[by] + (by == D - 1 ? slope : value) * block.RowWeight(row, p, by);
+            sums[by] =
+                sums[by] + (by == D - 1 ? slope : value) * block.RowWeight(row, p, by);
           }
         }
         const Chunk cotangent = Chunk::Load(cotangents + int64_t{p} * channels + c);
@@ -298,7 +326,8 @@ struct ManyChannels {
   }
 
   static void Scatter(const Points& __restrict block, const Visits& __restrict visits,
-                      int channels, const T* __restrict cotangents, T* __restrict d_data) {
+                      int channels, const T* __restrict cotangents,
+                      T* __restrict d_data) {
     for (int visit = 0; visit < visits.count; ++visit) {
       const int p = visits.points[visit];
       ForChunks(channels, 0, [&](auto zero, int c) CHAINRAX_LAMBDA {
