@@ -10,6 +10,12 @@ import pytest
 jax.config.update("jax_num_cpu_devices", 4)
 # The suite spends its time compiling small programs.
 jax.config.update("jax_disable_most_optimizations", True)
+if jax.__version_info__ < (0, 11):
+    # XLA's older code generator takes half as long. An unknown flag would abort.
+    _flags = (
+        "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+    )
+    os.environ["XLA_FLAGS"] = f"{_flags} {os.environ.get('XLA_FLAGS', '')}"
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
