@@ -25,7 +25,8 @@ def derivatives(f, *args):
     [
         ((2, 2), 1, {}),
         ((2, 2), 16, {"padding": ((1, 1), (1, 1))}),
-        ((2, 2), 5, {}),
+        ((2, 2), 5, {"dilation": (2, 1)}),
+        ((3, 3), 5, {}),
         ((3, 3), 4, {"stride": 2, "padding": "same"}),
         ((3,), 2, {"dilation": 2, "padding": ((3, 1),)}),
         ((2, 1, 3), 3, {"stride": (1, 2, 3)}),
@@ -116,3 +117,23 @@ def test_pooling_against_lax(window, stride, padding):
 def test_bad_input_is_explained(action, message):
     with pytest.raises(ValueError, match=message):
         action()
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        (Conv.init((3, 3), 3, 4, padding="same", key=KEY), (4, 5, 5, 3)),
+        (Conv.init((2, 2, 2), 2, 4, stride=2, key=KEY), (4, 4, 4, 4, 2)),
+        (Conv.init((3,), 6, 2, key=KEY), (4, 2, 5, 6)),
+        (Conv.init((3, 3), 8, 8, groups=2, key=KEY), (4, 5, 5, 8)),
+        (MaxPool((3, 3), stride=2), (4, 5, 5, 3)),
+        (MeanPool((2, 2), padding="same"), (4, 5, 5, 3)),
+    ],
+)
+def test_a_batch_on_an_explicit_mesh(layer, shape):
+    gradient = jax.jit(jax.grad(lambda m, x: jnp.sin(m(x)).sum(), (0, 1)))
+    x = jax.random.normal(KEY, shape)
+    expected = gradient(layer, x)
+    with jax.set_mesh(jax.make_mesh((4,), ("data",), devices=jax.devices("cpu"))):
+        actual = gradient(layer, jax.device_put(x, jax.P("data")))
+    chex.assert_trees_all_close(jax.device_get(actual), expected, atol=1e-4)

@@ -125,12 +125,21 @@ def affine_grid(
             f"*spatial, C) or just the {rank} spatial sizes, but is {tuple(size)}."
         )
     theta = theta.astype(working_dtype(result_dtype(theta)))
-    theta = jnp.expand_dims(theta, range(1, rank + 1))
-    # Sums and not a matrix product, which a GPU would round to TF32.
-    grid = theta[..., rank]
-    for dim, n in enumerate(spatial):
+
+    def centres(dim: int) -> np.ndarray:
+        """The identity along one axis, broadcasting against `(N, *spatial)`."""
+        n = spatial[dim]
         span = max(n - 1, 1) if align_corners else n
-        centres = ((2 * np.arange(n) + 1 - n) / span).astype(theta.dtype)
-        shape = [n if k == dim + 1 else 1 for k in range(rank + 2)]
-        grid = grid + theta[..., rank - 1 - dim] * centres.reshape(shape)
-    return grid
+        shape = [n if k == dim + 1 else 1 for k in range(rank + 1)]
+        return ((2 * np.arange(n) + 1 - n) / span).astype(theta.dtype).reshape(shape)
+
+    # Sums and not a matrix product, which a GPU would round to TF32. A row's x and y
+    # stay merged in one axis, since XLA is slow to sum across a short last axis.
+    def rows(column: int) -> jax.Array:
+        tiled = jnp.tile(theta[:, :, column], (1, spatial[-1]))
+        return jnp.expand_dims(tiled, range(1, rank))
+
+    grid = rows(rank) + rows(0) * centres(rank - 1).repeat(rank, axis=-1)
+    for dim in reversed(range(rank - 1)):
+        grid = grid + rows(rank - 1 - dim) * centres(dim)
+    return grid.reshape(count, *spatial, rank)

@@ -1,8 +1,9 @@
 """Convolution with a hand-written pullback that is quick on a CPU.
 
-XLA's CPU convolution is built for many input channels. With few, as in a network's
-first layer, shifted slices are several times as fast. The value and each gradient
-choose for themselves, and other devices always get the vendor's convolution.
+XLA's CPU convolution is built for many channels. With few inputs, as in a network's
+first layer, shifted slices are several times as fast; with few outputs they are for the
+weight's gradient. The value and each gradient choose for themselves, and other devices
+always get the vendor's convolution.
 """
 
 import functools
@@ -49,7 +50,12 @@ def slices_can_win(x: jax.Array, weight: jax.Array, window: Window) -> bool:
         return False
     if any(jax.typeof(x).sharding.spec[1:]) or any(jax.typeof(weight).sharding.spec):
         return False
-    return window.size <= _MAX_TAPS and x.shape[-1] <= _FEW_CHANNELS
+    has_few_outputs = (
+        window.size * weight.shape[-1] <= _MAX_PRODUCTS and max(window.stride) == 1
+    )
+    return window.size <= _MAX_TAPS and (
+        x.shape[-1] <= _FEW_CHANNELS or has_few_outputs
+    )
 
 
 def _on_cpu(sliced: Callable[..., jax.Array], vendor: Callable[..., jax.Array]) -> Any:
@@ -70,7 +76,7 @@ def _on_cpu(sliced: Callable[..., jax.Array], vendor: Callable[..., jax.Array]) 
 
 
 def _conv_value(x: jax.Array, weight: jax.Array, window: Window) -> jax.Array:
-    if window.size * x.shape[-1] > _MAX_PRODUCTS:
+    if x.shape[-1] > _FEW_CHANNELS or window.size * x.shape[-1] > _MAX_PRODUCTS:
         return vendor_convolve(x, weight, window)
     # Plain products fuse with the activation and the pooling that follow, so that the
     # largest array of a network is often never stored.
@@ -84,18 +90,33 @@ def _conv_value(x: jax.Array, weight: jax.Array, window: Window) -> jax.Array:
 
 def _conv_input_gradient(dy: jax.Array, weight: jax.Array, window: Window) -> jax.Array:
     n_in, n_out = weight.shape[-2:]
+    if n_in > _FEW_CHANNELS:
+        return _vendor_input_gradient(dy, weight, window)
     columns = dy @ weight.reshape(-1, n_out).T
     taps = [columns[..., k * n_in : (k + 1) * n_in] for k in range(window.size)]
     return total(window.spread(taps))
 
 
 def _conv_weight_gradient(x: jax.Array, dy: jax.Array, window: Window) -> jax.Array:
+    if x.shape[-1] > _FEW_CHANNELS:
+        return _weight_gradient_by_outputs(x, dy, window)
     # One product per example, in the layout that XLA wants: a single large product
     # would make it transpose dy.
     batch, points = len(x), math.prod(window.out)
-    taps = jnp.stack(window.taps(jnp.moveaxis(x, -1, 1), first=2), axis=1)
+    taps = jnp.concatenate(window.taps(jnp.moveaxis(x, -1, 1), first=2), axis=1)
     products = taps.reshape(batch, -1, points) @ dy.reshape(batch, points, -1)
     return products.sum(axis=0).reshape(*window.shape, x.shape[-1], -1)
+
+
+def _weight_gradient_by_outputs(
+    x: jax.Array, dy: jax.Array, window: Window
+) -> jax.Array:
+    """With few output channels, it is `dy` that is worth one copy for each tap."""
+    batch, n_in, n_out = len(x), x.shape[-1], dy.shape[-1]
+    shifted = window.spread([jnp.moveaxis(dy, -1, 1)] * window.size, first=2)
+    rows = jnp.concatenate(shifted, axis=1).reshape(batch, window.size * n_out, -1)
+    products = rows @ x.reshape(batch, -1, n_in)
+    return products.sum(axis=0).reshape(*window.shape, n_out, n_in).mT
 
 
 def _vendor_input_gradient(

@@ -124,7 +124,9 @@ def _winners(x: jax.Array, window: Window) -> jax.Array:
 
 @max_pool.def_rrule
 def _max_pool_rrule(x: jax.Array, *, window: Window) -> Any:
-    winner = _winners(x, window)
+    # The remainder changes no place. XLA takes it for costly, and so stores the winners
+    # where it would find them again for each sample of a window.
+    winner = lax.rem(_winners(x, window), np.int8(_MAX_TAPS + 1))
 
     def pullback(dy: jax.Array) -> jax.Array:
         if window.stride == window.shape and window.padded == window.spatial:
