@@ -126,6 +126,37 @@ def _hardware(device: str) -> str:
     return f"{names[0] if names else platform.machine()}, {os.cpu_count()} cores"
 
 
+def _text(value: Any) -> str:
+    if not isinstance(value, float):
+        return str(value or "")
+    return f"{value:.3g}" if value < 999 else f"{value:.0f}"
+
+
+def _plot(rows: Sequence[dict[str, Any]], title: str, path: Path) -> None:
+    """Bars of ratios from zero, so that twice the length is twice the time."""
+    from matplotlib.figure import Figure
+
+    cases = list(dict.fromkeys(row["case"] for row in rows))
+    names = list(dict.fromkeys(row["contender"] for row in rows))
+    places = [i + cases.index(row["case"]) / 2 for i, row in enumerate(rows)]
+    figure = Figure(figsize=(10, 1.2 + 0.22 * places[-1]), layout="constrained")
+    axes = figure.subplots()
+    bars = axes.barh(
+        places,
+        [row["ratio"] for row in rows],
+        color=[f"C{names.index(row['contender'])}" for row in rows],
+        tick_label=[f"{row['case']}: {row['contender']}" for row in rows],
+    )
+    axes.bar_label(bars, [f"{_text(row['ms'])} ms" for row in rows], padding=3)
+    axes.margins(x=0.15)
+    axes.set(
+        xlabel="median time, as a ratio to the first in its case",
+        title=title,
+        ylim=(places[-1] + 1, -1),
+    )
+    figure.savefig(path)
+
+
 def report(
     name: str,
     options: argparse.Namespace,
@@ -133,36 +164,19 @@ def report(
     summary: Mapping[str, Any] | None = None,
 ) -> None:
     """Print a table, and write it as JSON and as a plot."""
-    from matplotlib.figure import Figure
-
     if not rows:
         raise SystemExit(f"No case has {options.k!r} in its name.")
-
-    def text(value: Any) -> str:
-        if not isinstance(value, float):
-            return str(value or "")
-        return f"{value:.3g}" if value < 999 else f"{value:.0f}"
 
     about = f"{_hardware(options.device)}, JAX {jax.__version__}"
     table = Table(*rows[0], title=f"{name} ({about})")
     for row in rows:
-        table.add_row(*map(text, row.values()))
+        table.add_row(*map(_text, row.values()))
     console = Console(markup=False, width=max(Console().width, 110))
     console.print(table)
     for key, value in (summary or {}).items():
-        console.print(f"{key}: {text(value)}")
+        console.print(f"{key}: {_text(value)}")
 
     options.out.mkdir(parents=True, exist_ok=True)
     content = {"about": about, "rows": rows, "summary": summary}
     (options.out / f"{name}.json").write_text(json.dumps(content, indent=1))
-    figure = Figure(figsize=(9, 1.2 + 0.22 * len(rows)), layout="constrained")
-    axes = figure.subplots()
-    names = list(dict.fromkeys(row["contender"] for row in rows))
-    axes.barh(
-        [f"{row['case']}: {row['contender']}" for row in rows],
-        [row["ms"] for row in rows],
-        color=[f"C{names.index(row['contender'])}" for row in rows],
-        log=True,
-    )
-    axes.set(xlabel="median time, ms", title=about, ylim=(len(rows), -1))
-    figure.savefig(options.out / f"{name}.png")
+    _plot(rows, about, options.out / f"{name}.png")
