@@ -50,6 +50,16 @@ set_target_properties(kernel PROPERTIES OUTPUT_NAME chainrax PREFIX lib SUFFIX .
 target_include_directories(kernel SYSTEM PRIVATE ${jaxlib}/include)
 target_link_libraries(kernel PRIVATE Threads::Threads)
 
+# Python may load an older C++ library than the compiler's, as under conda, so the kernel
+# carries a private copy where there is one to link. It speaks only C to XLA.
+include(CheckLinkerFlag)
+set(own_runtime -static-libstdc++ -Wl,--exclude-libs,ALL -Wl,-Bsymbolic)
+# Asking for one of its symbols shows that it can go into a shared library.
+check_linker_flag(CXX "${own_runtime};-shared;-Wl,-u,__cxa_throw" CHAINRAX_OWN_RUNTIME)
+if(CHAINRAX_OWN_RUNTIME AND NOT CHAINRAX_SANITIZE)
+  target_link_options(kernel PRIVATE ${own_runtime})
+endif()
+
 function(add_instruction_set name)
   add_library(${name} OBJECT ${kernel}/sample.cc ${kernel}/prefilter.cc)
   target_compile_definitions(${name} PRIVATE CHAINRAX_ISA=${name})

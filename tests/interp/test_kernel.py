@@ -153,6 +153,13 @@ print(interp.backend_info().name)
     assert run_python(["-c", code], **environment).strip() == "xla"
 
 
+def test_a_malformed_call_raises():
+    # Only this path formats text, in the kernel's own copy of the C++ library.
+    call = jax.ffi.ffi_call("chainrax_prefilter", jax.ShapeDtypeStruct((3,), "float32"))
+    with pytest.raises(jax.errors.JaxRuntimeError, match="number of .* but got 0"):
+        call().block_until_ready()
+
+
 BILINEAR = {
     **{
         f"{boundary}-{grid}-{extrapolate}": functools.partial(
