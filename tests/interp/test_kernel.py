@@ -156,7 +156,7 @@ print(interp.backend_info().name)
 def test_a_malformed_call_raises():
     # Only this path formats text, in the kernel's own copy of the C++ library.
     call = jax.ffi.ffi_call("chainrax_prefilter", jax.ShapeDtypeStruct((3,), "float32"))
-    with pytest.raises(jax.errors.JaxRuntimeError, match="number of .* but got 0"):
+    with pytest.raises(jax.errors.JaxRuntimeError, match=r"number of .* but got 0"):
         call().block_until_ready()
 
 
