@@ -126,6 +126,7 @@ def test_options():
         {"rtol": 0.02},
         {"atol": 0.1},
         {"cotangent": np.float32([1, 0])},
+        {"directions": (cr.Tangent(b=np.float32([1, 0])),)},
         {"directions": cr.Tangent(b=np.float32([1, 0]))},
     ]:
         assert cr.check_rrule(f, point, **options), options

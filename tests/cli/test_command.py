@@ -69,6 +69,7 @@ def test_a_crash_stops_nothing_and_is_printed_as_text(capsys):
     assert main(["check", "my_rules.py"]) == 1
     out = capsys.readouterr().out
     assert r"[/bold] \x1b[31m :smile:" in out
+    assert "it has no example" in out
     assert "only a custom_rule can have examples. Give it inputs with --arg" in out
     assert "2 pass, 2 fail, 1 unchecked (--seed 0)" in out
 

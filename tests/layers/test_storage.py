@@ -120,8 +120,9 @@ def test_other_errors(path):
         load(path, state(0.0))
     with pytest.raises(TypeError, match=r"save\(path, model\)"):
         save(state(0.0), path)
-    with pytest.raises(TypeError, match="pytree of arrays"):
-        save(path, Chain(jnp.sin))
+    for model in (object(), Chain(jnp.sin)):
+        with pytest.raises(TypeError, match="pytree of arrays"):
+            save(path, model)
     with pytest.raises(IsADirectoryError, match="is a folder"):
         save(path.parent, state(0.0))
     with pytest.raises(FileNotFoundError, match="folder"):

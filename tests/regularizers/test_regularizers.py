@@ -139,12 +139,16 @@ def test_the_mask_steers_weight_decay():
     [
         (lambda: reg.l2({"bias": 1.0, "n": 2}), "l2: nothing is selected"),
         (lambda: reg.l1({"w": 1.0}, select="v"), "select='v' matches no leaf"),
-        (lambda: reg.l1({"w": 1.0}, exclude=0), "exclude takes a pattern"),
         (lambda: reg.elastic_net(W, l1_ratio=2), "from 0 to 1"),
         (lambda: reg.group_lasso(W, axis=4), "has no axis 4"),
         (lambda: reg.total_variation(W[0, 0]), "Add a batch axis"),
     ],
 )
 def test_bad_input_is_explained(action, message):
-    with pytest.raises((TypeError, ValueError), match=message):
+    with pytest.raises(ValueError, match=message):
         action()
+
+
+def test_a_pattern_must_be_a_string():
+    with pytest.raises(TypeError, match="exclude takes a pattern"):
+        reg.l1({"w": 1.0}, exclude=0)
