@@ -17,7 +17,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))  # to run as a script too
 
 import chainrax as cr
 from benchmarks import harness
-from chainrax._support.leaves import is_differentiable
+from chainrax._support.leaves import is_differentiable, split
 from chainrax.layers import Chain, Dense
 from chainrax.regularizers import l2
 from tests.check import gradient_cases, hard_cases, model_cases
@@ -32,15 +32,13 @@ def by_chainrax(case: Any, args: Any) -> bool | None:
 
 def on_floats(function: Any, args: Any) -> tuple[Callable[..., Any], list[Any]]:
     """The peers take only floats, so they are spared the other leaves."""
-    leaves, treedef = jax.tree.flatten(args)
+    point, skeleton = split(args, is_differentiable)
 
     def flat(*floats: Any) -> tuple[Any, ...]:
-        rest = iter(floats)
-        filled = [next(rest) if is_differentiable(x) else x for x in leaves]
-        value = function(*jax.tree.unflatten(treedef, filled))
+        value = function(*skeleton.fill(floats))
         return tuple(filter(is_differentiable, jax.tree.leaves(value)))
 
-    return flat, list(filter(is_differentiable, leaves))
+    return flat, point
 
 
 def by_check_grads(case: Any, args: Any) -> bool:

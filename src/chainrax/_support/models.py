@@ -1,6 +1,7 @@
 """Recognising the parts of a model without importing the library that made them."""
 
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -17,6 +18,11 @@ def is_instance(value: Any, module: str, *names: str) -> bool:
 def is_variable(node: Any) -> bool:
     """Whether `node` is a Flax NNX variable: a box around one value."""
     return is_instance(node, "flax.nnx", "Variable")
+
+
+def is_linen_variables(node: Any) -> bool:
+    """Whether `node` looks like what a Flax Linen module's `init` returns."""
+    return isinstance(node, Mapping) and "params" in node
 
 
 def is_state(node: Any) -> bool:

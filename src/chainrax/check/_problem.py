@@ -73,7 +73,8 @@ class Problem:
         self.rule_args = (owner, *args) if is_method else args
         self._all, self._treedef = jax.tree.flatten((owner, args))
         paths = leaf_paths(owner, "self") + leaf_paths(args, "args")
-        held = matching(where, "fixed", fixed or (), {"self": owner, "args": args})
+        roots = {"self": owner, "args": args}
+        held = matching(where, "fixed", fixed, roots) if fixed else [False] * len(paths)
         frozen = frozen_leaves((owner, args))
         self.has_frozen = any(frozen)
         self._places = [

@@ -81,7 +81,8 @@ def as_arrays(tangents: Sequence[Any]) -> list[Any]:
 def alike(arrays: Sequence[jax.Array], batch: int) -> list[jax.Array]:
     """Shard the first `batch` axes of all arrays alike, and no other axis."""
     avals = list(map(jax.typeof, arrays))
-    arrays = [vary(array, varying_axes(avals)) for array in arrays]
+    varying = varying_axes(avals)
+    arrays = [vary(array, varying) for array in arrays]
     shardings = [aval.sharding for aval in avals if aval.sharding.mesh.explicit_axes]
     if not shardings:
         return list(arrays)

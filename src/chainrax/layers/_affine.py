@@ -56,9 +56,8 @@ def init_parameters(
 
     weight_key, bias_key = jax.random.split(key)
     weight = draw("weight_init", weight_init, weight_key, shape)
-    return weight, draw(
-        "bias_init", bias_init, bias_key, shape[-1:]
-    ) if use_bias else None
+    bias = draw("bias_init", bias_init, bias_key, shape[-1:]) if use_bias else None
+    return weight, bias
 
 
 def _check_activation(where: str, activation: Any) -> None:

@@ -22,13 +22,13 @@ current_place = _place.get
 
 
 @contextlib.contextmanager
-def inside(owner: str, step: str, *, strict: bool = False) -> Iterator[Place]:
+def inside(owner: str, step: str, *, strict: bool = False) -> Iterator[None]:
     """Go one step down, from the layer `owner`."""
     outer = _place.get()
     path = f"{outer.path}.{step}" if outer.path else step
     token = _place.set(Place(outer.root or owner, path, strict or outer.strict))
     try:
-        yield _place.get()
+        yield
     finally:
         _place.reset(token)
 

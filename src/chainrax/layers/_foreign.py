@@ -1,12 +1,11 @@
 """Which of Flax's and Equinox's modules can train inside a layer."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import jax
 
 from chainrax._support.leaves import is_array
-from chainrax._support.models import is_instance, is_state
+from chainrax._support.models import is_instance, is_linen_variables, is_state
 
 
 def holds_foreign_parameters(value: Any) -> bool:
@@ -16,7 +15,7 @@ def holds_foreign_parameters(value: Any) -> bool:
     is_model = (
         is_instance(value, "flax.nnx", "Module", "Param")
         or is_instance(value, "equinox", "Module")
-        or (isinstance(value, Mapping) and "params" in value)
+        or is_linen_variables(value)
     )
     return is_model and any(map(is_array, jax.tree.leaves(value)))
 

@@ -4,6 +4,7 @@ import enum
 import os
 import secrets
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -34,21 +35,17 @@ def _by_path(model: Any) -> dict[str, Any]:
     return dict(zip(leaf_paths(thawed, "model"), jax.tree.leaves(thawed), strict=True))
 
 
-def _names(model: Any) -> dict[str, str]:
-    pairs = zip(leaf_names(model, "model"), _by_path(model), strict=True)
+def _names(model: Any, paths: Iterable[str]) -> dict[str, str]:
+    pairs = zip(leaf_names(model, "model"), paths, strict=True)
     # The name of a leaf in a box is only the start of its path.
     return {name: path for name, path in pairs if not path.startswith(name)}
 
 
 def _to_host(path: str, leaf: Any) -> np.ndarray:
     """A leaf as an array that `load` is sure to read."""
-    array = np.asarray(
-        jax.random.key_data(leaf)
-        if _is_key(leaf)
-        else leaf
-        if _is_stored(leaf)
-        else None
-    )
+    if _is_key(leaf):
+        leaf = jax.random.key_data(leaf)
+    array = np.asarray(leaf if _is_stored(leaf) else None)
     if not (jnp.issubdtype(array.dtype, np.number) or array.dtype == bool):
         raise TypeError(
             f"save: expected a pytree of arrays, but {path} is {describe(leaf)}, which "
@@ -80,9 +77,10 @@ def save(path: str | os.PathLike[str], model: Any) -> None:
         True
     """
     _check_path("save", path)
+    by_path = _by_path(model)
     leaves = {
         name: _to_host(name, leaf)
-        for name, leaf in _by_path(model).items()
+        for name, leaf in by_path.items()
         if not (callable(leaf) or isinstance(leaf, str | enum.Enum | np.dtype))
         or _is_stored(leaf)
     }
@@ -90,7 +88,7 @@ def save(path: str | os.PathLike[str], model: Any) -> None:
         raise TypeError(
             f"save: expected a pytree of arrays, but got {describe(model)} with none."
         )
-    _write_atomically(path, encode(Content(leaves, _names(model))))
+    _write_atomically(path, encode(Content(leaves, _names(model, by_path))))
 
 
 def _write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
@@ -138,7 +136,7 @@ def load(path: str | os.PathLike[str], like: Tree) -> Tree:
     where = f"load: {path}"
     stored, stored_names = decode(where, Path(path).read_bytes())
     wanted = _by_path(like)
-    for name, place in _names(like).items():
+    for name, place in _names(like, wanted).items():
         if stored_names.get(name, place) != place:
             raise ValueError(
                 f"{where} has another structure: {name} is {stored_names[name]} in the "

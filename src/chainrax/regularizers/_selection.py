@@ -1,13 +1,18 @@
 """Which leaves of a model a penalty applies to."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import jax
 
 from chainrax._support.leaves import is_array, is_differentiable
-from chainrax._support.models import is_frozen, is_instance, is_state
+from chainrax._support.models import (
+    is_frozen,
+    is_instance,
+    is_linen_variables,
+    is_state,
+)
 from chainrax._support.paths import Keys, Patterns, leaf_names, matching
 
 Tree = TypeVar("Tree")
@@ -28,12 +33,8 @@ def _has_own_customs(node: Any) -> bool:
         is_frozen(node)
         or is_state(node)
         or is_instance(node, "equinox", "Module")
-        or _is_linen(node)
+        or is_linen_variables(node)
     )
-
-
-def _is_linen(node: Any) -> bool:
-    return isinstance(node, Mapping) and "params" in node
 
 
 def _parameters(
@@ -50,7 +51,7 @@ def _parameters(
     for inner, node in parts:
         names = list(map(_name, inner))
         if any(name in _STATE for name in names) or (
-            _is_linen(tree) and names[0] in _LINEN_STATE
+            is_linen_variables(tree) and names[0] in _LINEN_STATE
         ):
             yield from (None for _ in jax.tree.leaves(node))
         elif node is not tree and _has_own_customs(node):
