@@ -7,10 +7,9 @@ from typing import Any
 import jax
 from jax.tree_util import keystr
 
-from chainrax._support.models import is_variable
+from chainrax._support.parameters import Keys, is_variable
 from chainrax._support.words import describe
 
-Keys = tuple[Any, ...]
 Patterns = str | Sequence[str] | Callable[[str], bool] | None
 
 

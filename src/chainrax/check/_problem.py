@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from chainrax._support.leaves import is_differentiable, is_tracer, replaced
-from chainrax._support.models import frozen_leaves
+from chainrax._support.parameters import frozen_leaves
 from chainrax._support.paths import Patterns, leaf_paths, matching
 from chainrax.rules import CustomRule, canonicalize
 

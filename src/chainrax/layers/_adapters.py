@@ -8,7 +8,7 @@ import jax
 from flax import serialization
 
 from chainrax._support.leaves import is_array, is_differentiable
-from chainrax._support.models import is_instance
+from chainrax._support.parameters import floats_are_settings
 from chainrax._support.paths import Keys
 from chainrax.layers._closures import is_function
 from chainrax.layers._constants import as_static
@@ -127,9 +127,9 @@ def as_layer(entry: Any, where: str) -> Any:
 def _stays_a_leaf(entry: Any, leaf: Any) -> bool:
     if isinstance(entry, Layer):
         return not is_function(leaf)
-    # To Equinox a Python float is a setting, such as the rate of a dropout.
-    takes_floats = not is_instance(entry, "equinox", "Module")
-    return is_array(leaf) or (takes_floats and is_differentiable(leaf))
+    return is_array(leaf) or (
+        is_differentiable(leaf) and not floats_are_settings(entry)
+    )
 
 
 def is_bare(entry: Any) -> bool:

@@ -5,12 +5,10 @@ from typing import Any
 
 import jax
 import numpy as np
-from flax import struct
 from flax.core import FrozenDict
 
-from chainrax._support.leaves import is_array
+from chainrax._support.parameters import holds_parameters
 from chainrax.layers._closures import find_captured, function_name
-from chainrax.layers._foreign import holds_foreign_parameters
 from chainrax.layers._static import StaticFunction, comparable
 
 # JAX calls the constructor whenever it rebuilds a layer, so each function that needs
@@ -42,13 +40,6 @@ def as_static(value: Any, where: str) -> Any:
     if settled is value and type(value).__weakrefoffset__:
         _searched[id(value)] = value
     return settled
-
-
-def holds_parameters(value: Any) -> bool:
-    """Whether `value` is a layer, ours or another library's, with arrays."""
-    if isinstance(value, struct.PyTreeNode) and callable(value):
-        return any(map(is_array, jax.tree.leaves(value)))
-    return holds_foreign_parameters(value)
 
 
 def _refuse_hidden_parameters(value: Any, where: str) -> None:

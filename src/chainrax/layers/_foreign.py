@@ -4,20 +4,7 @@ from typing import Any
 
 import jax
 
-from chainrax._support.leaves import is_array
-from chainrax._support.models import is_instance, is_linen_variables, is_state
-
-
-def holds_foreign_parameters(value: Any) -> bool:
-    """Whether `value` is a foreign module, or Linen's variables, with arrays."""
-    if is_instance(value, "flax.linen", "Module"):
-        return value.scope is not None
-    is_model = (
-        is_instance(value, "flax.nnx", "Module", "Param")
-        or is_instance(value, "equinox", "Module")
-        or is_linen_variables(value)
-    )
-    return is_model and any(map(is_array, jax.tree.leaves(value)))
+from chainrax._support.parameters import is_instance, is_state
 
 
 def refuse_untrainable(layer: Any, where: str) -> None:

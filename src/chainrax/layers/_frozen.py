@@ -4,7 +4,7 @@ from typing import Any, ClassVar, TypeVar
 
 import jax
 
-from chainrax._support.models import frozen_leaves, is_frozen
+from chainrax._support.parameters import frozen_leaves, is_frozen
 from chainrax._support.paths import Keys
 from chainrax.layers._adapters import as_given, as_layer
 from chainrax.layers._layer import Layer

@@ -6,7 +6,7 @@ import jax
 from flax import nnx
 
 from chainrax._support.leaves import is_differentiable
-from chainrax._support.models import is_variable
+from chainrax._support.parameters import is_variable
 from chainrax.layers._frozen import frozen_mask
 
 
