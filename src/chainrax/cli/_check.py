@@ -31,9 +31,10 @@ def run(options: argparse.Namespace) -> int:
     if _inputs.needs_x64(inputs):
         jax.config.update("jax_enable_x64", True)
 
+    targets = options.targets or _targets.OWN_PACKAGES
     # What the user's code prints must not end up among the results.
     with contextlib.redirect_stdout(sys.stderr):
-        planned = list(_plan(options.targets or _targets.OWN, options.k, inputs))
+        planned = list(_plan(targets, options.k, inputs))
         results = [item for item in planned if isinstance(item, Result)]
         cases = [item for item in planned if isinstance(item, Case)]
         if not planned:
@@ -53,7 +54,7 @@ def run(options: argparse.Namespace) -> int:
 def _plan(
     targets: Sequence[str], text: str, inputs: list[Any]
 ) -> Iterator[Case | Result]:
-    seen: dict[int, Any] = {}
+    seen: dict[int, object] = {}
     for target in targets:
         for name, function, problem in _targets.find(target):
             if problem:

@@ -4,7 +4,7 @@ import functools
 import importlib
 import importlib.util
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ from chainrax._support.words import first_line
 from chainrax.check._discovery import find_rules
 from chainrax.cli._errors import UsageError
 
-OWN = ("chainrax.interp", "chainrax.layers", "chainrax.regularizers")
+OWN_PACKAGES = ("chainrax.interp", "chainrax.layers", "chainrax.regularizers")
 _SCRIPTS = ("__main__.py", "setup.py", "conftest.py")
 
 
@@ -21,7 +21,7 @@ class Found(NamedTuple):
     """A function, or else the reason why a module could not be searched."""
 
     name: str
-    function: Any
+    function: Callable[..., Any] | None
     problem: str = ""
 
 
@@ -35,7 +35,7 @@ def find(target: str) -> Iterator[Found]:
         return
     module = _load(source)
     if name:
-        yield Found(f"{_label(module)}:{name}", _attribute(module, name))
+        yield Found(f"{_public_name(module)}:{name}", _attribute(module, name))
     elif hasattr(module, "__path__"):
         for folder in module.__path__:
             yield from _in_folder(Path(folder), module.__name__)
@@ -43,19 +43,15 @@ def find(target: str) -> Iterator[Found]:
         yield from _in_module(module)
 
 
-def _label(module: ModuleType) -> str:
-    """The public part of a module's name."""
-    package, _, last = module.__name__.rpartition(".")
-    return (
-        package
-        if package.startswith("chainrax.") and last[0] == "_"
-        else module.__name__
-    )
+def _public_name(module: ModuleType) -> str:
+    """A module's name; for one of chainrax's own, its public package."""
+    name = module.__name__
+    return name.partition("._")[0] if name.startswith("chainrax.") else name
 
 
 def _in_module(module: ModuleType) -> Iterator[Found]:
     for name, rule in find_rules(module):
-        yield Found(f"{_label(module)}:{name}", rule)
+        yield Found(f"{_public_name(module)}:{name}", rule)
 
 
 def _in_folder(folder: Path, package: str = "") -> Iterator[Found]:
@@ -78,7 +74,7 @@ def _module_name(*parts: str) -> str:
     return ".".join(parts).removesuffix(".__init__")
 
 
-def _attribute(module: ModuleType, name: str) -> Any:
+def _attribute(module: ModuleType, name: str) -> Callable[..., Any]:
     try:
         function = functools.reduce(getattr, name.split("."), module)
     except AttributeError:
@@ -99,13 +95,13 @@ def _load(source: str) -> ModuleType:
     try:
         if path.is_file():
             return _load_file(path.resolve())
-        _search(Path.cwd())
+        _add_to_path(Path.cwd())
         return importlib.import_module(source)
     except (Exception, SystemExit) as error:
         raise UsageError(f"cannot import {source}: {first_line(error)}") from None
 
 
-def _search(folder: Path) -> None:
+def _add_to_path(folder: Path) -> None:
     if str(folder) not in sys.path:
         sys.path.insert(0, str(folder))
 
@@ -115,7 +111,7 @@ def _load_file(path: Path) -> ModuleType:
     root = path.parent
     while (root / "__init__.py").is_file():
         root = root.parent
-    _search(root)
+    _add_to_path(root)
     name = _module_name(*path.relative_to(root).with_suffix("").parts)
     is_importable = all(map(str.isidentifier, name.split(".")))
     known = importlib.util.find_spec(name) if is_importable else None
