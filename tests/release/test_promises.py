@@ -1,0 +1,111 @@
+"""Programs written for a release keep working, and what they stored keeps opening."""
+
+import json
+import pickle
+from pathlib import Path
+
+import flax.serialization
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+
+from chainrax import layers
+from tests.release import record
+
+RELEASE = Path(__file__).parent / "0.1.0"
+PROMISED = json.loads((RELEASE / "interface.json").read_text())
+pytestmark = pytest.mark.usefixtures("standard_promotion")
+
+
+def breaks(old, new):
+    """The ways in which a call that suited the `old` parameters could fail now."""
+    positional = [[p for p in side if ":POSITIONAL" in p] for side in (old, new)]
+    problems = [f"{p} is gone or changed" for p in old if p not in new]
+    if positional[1][: len(positional[0])] != positional[0]:
+        problems.append("the order changed")
+    needed = [p for p in new if p not in old and "=" not in p and ":VAR_" not in p]
+    return problems + [f"{p} is new, and has no default" for p in needed]
+
+
+def test_the_comparison_of_signatures_sees_each_kind_of_break():
+    old = record.parameters(lambda a, b=1, *, c=2: None)
+    assert not breaks(old, record.parameters(lambda a, b=1, d=0, *, e=0, c=2: None))
+    for changed in [
+        lambda a, b=2, *, c=2: None,
+        lambda a, b=1: None,
+        lambda a, d=0, b=1, *, c=2: None,
+        lambda a, b=1, *, c=2, d: None,
+    ]:
+        assert breaks(old, record.parameters(changed))
+
+
+def test_public_names_and_signatures():
+    now = record.interface()
+    assert PROMISED["signatures"].keys() - now.keys() == set()
+    problems = {
+        name: breaks(old.split(" ") if old else [], " ".join(now[name]).split())
+        for name, old in PROMISED["signatures"].items()
+    }
+    assert {name: found for name, found in problems.items() if found} == {}
+
+
+@pytest.mark.parametrize("command", PROMISED["flags"])
+def test_flags(command):
+    assert set(PROMISED["flags"][command].split()) <= set(
+        record.flags(*command.split())
+    )
+
+
+@pytest.fixture(scope="module")
+def template():
+    """The same models with other parameters."""
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        return record.build(seed=2)
+
+
+def from_orbax(template):
+    with ocp.StandardCheckpointer() as checkpointer:
+        return checkpointer.restore(RELEASE / "orbax", template)
+
+
+def from_pickle(_):
+    return pickle.loads((RELEASE / "models.pickle").read_bytes())
+
+
+def from_flax(template):
+    models = from_pickle(template)
+    models["networks"]["convolutional"] = flax.serialization.from_bytes(
+        template["networks"]["convolutional"], (RELEASE / "flax.msgpack").read_bytes()
+    )
+    return models
+
+
+LOADERS = {
+    "save": lambda template: layers.load(RELEASE / "saved.msgpack", like=template),
+    "orbax": from_orbax,
+    "flax": from_flax,
+    "pickle": from_pickle,
+    "pickled again": lambda _: pickle.loads(pickle.dumps(from_pickle(_))),
+}
+
+
+@pytest.mark.parametrize("kind", LOADERS)
+def test_stored_models_give_the_same_outputs(kind, template):
+    models = LOADERS[kind](template)
+    assert jax.tree.structure(models) == jax.tree.structure(template)
+    found = record.outputs(jax.tree.map(np.asarray, models))
+    with np.load(RELEASE / "outputs.npz") as expected:
+        assert found.keys() == set(expected)
+        for name, value in expected.items():
+            tolerance = 100 * np.finfo("f4").eps + np.finfo(value.dtype).eps
+            np.testing.assert_allclose(
+                found[name], value, tolerance, tolerance, err_msg=name, strict=True
+            )
+
+
+def test_pickled_functions_and_classes_are_today_s():
+    stored = pickle.loads((RELEASE / "names.pickle").read_bytes())
+    now = record.public_objects()
+    assert "chainrax.layers.flatten" in stored
+    assert [name for name, value in stored.items() if value is not now[name]] == []
