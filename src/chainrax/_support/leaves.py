@@ -3,17 +3,25 @@
 import functools
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.interpreters import ad
+
+from chainrax._support.jax_internals import zeros_of
+
+PyTree: TypeAlias = Any
+"""Containers and models that JAX can flatten, or one bare leaf."""
+Leaf: TypeAlias = Any
+"""An array, a tracer, a number, or any other object that JAX cannot open."""
+TreeDef: TypeAlias = Any
+"""What `jax.tree.structure` returns. Its own class has no type stubs."""
 
 _ARRAYS = (jax.Array, np.ndarray, np.generic)
 
 
-def is_array(value: Any) -> bool:
+def is_array(value: object) -> bool:
     """Whether `value` is an array, a tracer or the description of an array."""
     return isinstance(value, (*_ARRAYS, jax.ShapeDtypeStruct))
 
@@ -24,26 +32,21 @@ def is_inexact(typed: Any) -> bool:
     return dtype is not None and bool(jax.dtypes.issubdtype(dtype, jnp.inexact))
 
 
-def is_differentiable(leaf: Any) -> bool:
+def is_differentiable(leaf: Leaf) -> bool:
     """Whether a leaf has a tangent: a float or complex array, or such a number."""
     if isinstance(leaf, _ARRAYS):
         return is_inexact(leaf)
     return isinstance(leaf, float | complex)
 
 
-def is_numeric(leaf: Any) -> bool:
+def is_numeric(leaf: Leaf) -> bool:
     """Whether JAX can make an array of `leaf`."""
     return isinstance(leaf, (*_ARRAYS, int, float, complex))
 
 
-def is_tracer(leaf: Any) -> bool:
-    """Whether `leaf` belongs to a running transform."""
-    return isinstance(leaf, jax.core.Tracer)
-
-
-def zeros_like(leaf: Any) -> jax.Array:
+def zeros_like(leaf: Leaf) -> jax.Array:
     """A dense zero tangent, sharded like `leaf`."""
-    return ad.zeros_like_aval(jax.typeof(leaf))
+    return zeros_of(jax.typeof(leaf))
 
 
 def total(terms: Iterable[jax.Array]) -> jax.Array:
@@ -61,13 +64,18 @@ def replaced(
     return result
 
 
+@jax.tree_util.register_pytree_node_class
 class Skeleton:
-    """A pytree with some leaves taken out. It keeps no reference to them."""
+    """A pytree with some leaves taken out. It keeps no reference to them.
 
-    def __init__(self, leaves: list[Any], treedef: Any, holes: list[int]) -> None:
+    It is itself a pytree of the JAX arrays left in it, so it can be the auxiliary
+    output of `jax.vjp` whatever else it holds.
+    """
+
+    def __init__(self, leaves: list[Leaf], treedef: TreeDef, holes: list[int]) -> None:
         self.leaves, self.treedef, self.holes = leaves, treedef, holes
 
-    def fill(self, values: Sequence[Any], *, rest: Any = None) -> Any:
+    def fill(self, values: Iterable[Leaf], *, rest: Leaf = None) -> PyTree:
         """The tree with `values` in its holes, and `rest`, if given, elsewhere."""
         leaves = self.leaves if rest is None else [rest] * len(self.leaves)
         return self.treedef.unflatten(replaced(leaves, self.holes, values))
@@ -76,12 +84,54 @@ class Skeleton:
         """Of one value per leaf, those that belong to the holes."""
         return [leaves[hole] for hole in self.holes]
 
+    def tree_flatten(self) -> tuple[list[jax.Array], Any]:
+        arrays, others = split(self.leaves, lambda leaf: isinstance(leaf, jax.Array))
+        return arrays, (others.fill, self.treedef, tuple(self.holes))
 
-def split(tree: Any, take: Callable[[Any], bool]) -> tuple[list[Any], Skeleton]:
-    """The leaves that `take` accepts, and what remains of the tree."""
+    @classmethod
+    def tree_unflatten(cls, static: Any, arrays: Sequence[Leaf]) -> "Skeleton":
+        fill, treedef, holes = static
+        return cls(fill(arrays), treedef, list(holes))
+
+
+def split(
+    tree: PyTree, take: Callable[[Leaf], bool] | Sequence[bool]
+) -> tuple[list[Leaf], Skeleton]:
+    """The leaves that a predicate or a flag for each picks, and what remains."""
     leaves, treedef = jax.tree.flatten(tree)
-    holes = [index for index, leaf in enumerate(leaves) if take(leaf)]
+    flags = map(take, leaves) if callable(take) else take
+    holes = [index for index, flag in enumerate(flags) if flag]
     taken = [leaves[hole] for hole in holes]
     for hole in holes:
         leaves[hole] = None
     return taken, Skeleton(leaves, treedef, holes)
+
+
+class FloatFunction:
+    """A call `function(*args)` as JAX wants it: from float arrays to float arrays.
+
+    Attributes:
+        point: The leaves of `args` that vary: all floats, or those flagged `moving`.
+        inputs: What remains of `args`.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., PyTree],
+        args: Sequence[PyTree],
+        moving: Sequence[bool] | None = None,
+    ) -> None:
+        self.function = function
+        take = is_differentiable if moving is None else moving
+        self.point, self.inputs = split(tuple(args), take)
+
+    def value(self, floats: Sequence[Leaf]) -> PyTree:
+        """The function's own value at other floats."""
+        return self.function(*self.inputs.fill(floats))
+
+    def with_rest(self, floats: Sequence[Leaf]) -> tuple[list[Leaf], Skeleton]:
+        """The floats of the value and what remains of it, for JAX's `has_aux`."""
+        return split(self.value(floats), is_differentiable)
+
+    def __call__(self, floats: Sequence[Leaf]) -> list[jax.Array]:
+        return list(map(jnp.asarray, self.with_rest(floats)[0]))

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 from jax.tree_util import keystr
 
+from chainrax._support.messages import describe
 from chainrax._support.parameters import Keys, is_variable
-from chainrax._support.words import describe
 
 Patterns = str | Sequence[str] | Callable[[str], bool] | None
 

@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from chainrax._support.options import choice, require_function
+from chainrax._support.messages import describe, name_of
 from chainrax._support.paths import Patterns
-from chainrax._support.words import describe, name_of
+from chainrax._support.validation import choice, require_function
 from chainrax.check._problem import Problem
 from chainrax.check._report import Report
 from chainrax.check._run import Options, Run

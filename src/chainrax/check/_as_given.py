@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from chainrax._support.words import first_line
+from chainrax._support.messages import first_line
 from chainrax.check import _contract
 from chainrax.check._problem import Problem, epsilon
 from chainrax.check._report import Finding

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from chainrax._support.words import first_line
+from chainrax._support.messages import first_line
 from chainrax.check._claims import Claims, Direction
 from chainrax.check._judge import SAFETY, Judge
 from chainrax.check._problem import Leaf, Problem, epsilon, to_host

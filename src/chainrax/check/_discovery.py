@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from chainrax._support.words import first_line
+from chainrax._support.messages import first_line
 from chainrax.check._api import checks_for
 from chainrax.check._report import Finding, Report
 from chainrax.rules import CustomRule

@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from chainrax._support.leaves import is_differentiable, is_tracer, replaced
+from chainrax._support.jax_internals import is_tracer
+from chainrax._support.leaves import is_differentiable, replaced
 from chainrax._support.parameters import frozen_leaves
 from chainrax._support.paths import Patterns, leaf_paths, matching
 from chainrax.rules import CustomRule, canonicalize

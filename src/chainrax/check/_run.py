@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from chainrax._support.words import first_line
+from chainrax._support.messages import first_line
 from chainrax.check import _as_written, _contract
 from chainrax.check._as_given import AsGiven
 from chainrax.check._claims import Claims, ForwardClaims, ReverseClaims

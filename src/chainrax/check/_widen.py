@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from chainrax._support.jaxprs import bind, interpret
+from chainrax._support.jax_internals import bind, interpret
 from chainrax._support.leaves import is_inexact
 from chainrax.check._problem import epsilon, widest
 
@@ -54,7 +54,7 @@ def run_wide(closed: Any, inputs: Sequence[Any], traits: Traits) -> list[Any]:
     Hand-written rules are left out, so autodiff of this is a second opinion.
     """
     step = functools.partial(_step, traits=traits)
-    return interpret(closed.jaxpr, closed.consts, inputs, step, _wide)
+    return interpret(closed, inputs, step, _wide)
 
 
 def _step(eqn: Any, values: list[Any], traits: Traits) -> list[Any]:

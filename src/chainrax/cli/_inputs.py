@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from chainrax._support.words import first_line
+from chainrax._support.messages import first_line
 from chainrax.cli._errors import UsageError
 
 _SHAPE = re.compile(r"(\w+)\[([\d,]*)\](?::(.+?)\.\.(.+))?")

@@ -9,7 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from chainrax._support.words import first_line
+from chainrax._support.messages import first_line
 from chainrax.check._discovery import find_rules
 from chainrax.cli._errors import UsageError
 

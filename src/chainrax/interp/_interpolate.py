@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from chainrax._support.options import per_axis
-from chainrax._support.words import describe
+from chainrax._support.messages import describe
+from chainrax._support.validation import per_axis
 from chainrax.interp._spec import BSpline, NoInterp
 from chainrax.interp._spline import (
     Recipe,

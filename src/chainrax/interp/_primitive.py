@@ -8,8 +8,8 @@ import jax
 from jax.extend import core
 from jax.interpreters import ad, mlir
 
+from chainrax._support.jax_internals import auto_sharded, vary, varying_axes
 from chainrax._support.leaves import replaced
-from chainrax._support.mesh import auto_sharded, vary, varying_axes
 from chainrax.interp import _native
 
 Implementation = Callable[..., list[jax.Array]]

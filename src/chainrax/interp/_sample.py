@@ -7,8 +7,7 @@ from typing import Any
 import jax
 from jax.typing import ArrayLike
 
-from chainrax._support.images import check_batches
-from chainrax._support.options import per_axis
+from chainrax._support.validation import check_batches, per_axis
 from chainrax.interp._spec import make_spline
 from chainrax.interp._spline import (
     Recipe,

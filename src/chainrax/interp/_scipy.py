@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from chainrax._support.options import choice
+from chainrax._support.validation import choice
 from chainrax.interp._sample import run
 from chainrax.interp._spec import BSpline
 from chainrax.interp._spline import (

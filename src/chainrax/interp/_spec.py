@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from chainrax._support.options import choice
+from chainrax._support.validation import choice
 from chainrax.interp._axis import Axis, Ends
 
 BACKENDS = ("auto", "native", "xla")

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from chainrax._support.options import choice
+from chainrax._support.validation import choice
 from chainrax.interp import _native
 from chainrax.interp._axis import Axis, Plan
 from chainrax.interp._prefilter import prefilter

@@ -9,8 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from chainrax._support.images import check_batches
-from chainrax._support.options import choice
+from chainrax._support.validation import check_batches, choice
 from chainrax.interp._axis import Axis, Basis, Ends
 from chainrax.interp._sample import run
 from chainrax.interp._spline import (

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.nn.initializers import Initializer
 from jax.typing import ArrayLike, DTypeLike
 
-from chainrax._support.options import positive_int, sizes_per_axis
+from chainrax._support.validation import positive_int, sizes_per_axis
 from chainrax.layers._affine import (
     Activation,
     activate,

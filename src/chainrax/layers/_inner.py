@@ -5,7 +5,7 @@ from typing import Any
 import jax
 
 from chainrax._support.leaves import is_array
-from chainrax._support.words import describe, name_of
+from chainrax._support.messages import describe, name_of
 from chainrax.layers._adapters import as_given
 from chainrax.layers._context import current_place
 from chainrax.layers._foreign import refuse_untrainable

@@ -10,8 +10,8 @@ from typing import Any, NoReturn, Self, cast, dataclass_transform
 import jax
 from flax import struct
 
+from chainrax._support.messages import describe
 from chainrax._support.parameters import holds_parameters
-from chainrax._support.words import describe
 from chainrax.layers._constants import as_static
 from chainrax.layers._repr import layer_repr
 

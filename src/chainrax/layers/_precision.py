@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from chainrax._support.leaves import is_array, is_inexact
-from chainrax._support.words import describe
+from chainrax._support.messages import describe
 from chainrax.layers._context import current_place, locate
 
 Tree = TypeVar("Tree")

@@ -9,8 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from chainrax import interp
-from chainrax._support.images import check_batches, spatial_rank
-from chainrax._support.options import sizes_per_axis
+from chainrax._support.validation import check_batches, sizes_per_axis, spatial_rank
 from chainrax.layers._adapters import as_layer
 from chainrax.layers._context import inside, locate
 from chainrax.layers._inner import call_inner

@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 
 from chainrax import interp
-from chainrax._support.options import sizes_per_axis
+from chainrax._support.validation import sizes_per_axis
 
 _EXACT = lax.Precision.HIGHEST
 

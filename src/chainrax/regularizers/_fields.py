@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from chainrax._support.images import spatial_rank
 from chainrax._support.paths import Patterns
+from chainrax._support.validation import spatial_rank
 from chainrax.regularizers._penalty import Penalty, define_rules, direction, squared
 from chainrax.regularizers._selection import selected
 from chainrax.rules import custom_rule

@@ -8,14 +8,14 @@ from typing import Any
 import jax
 
 from chainrax._support.leaves import (
-    Skeleton,
+    FloatFunction,
     is_differentiable,
     is_numeric,
     split,
     zeros_like,
 )
-from chainrax._support.options import require_function
-from chainrax._support.words import describe
+from chainrax._support.messages import describe
+from chainrax._support.validation import require_function
 from chainrax.rules._call import Call
 from chainrax.rules._custom_rule import CustomRule
 from chainrax.rules._errors import RuleError
@@ -25,38 +25,6 @@ from chainrax.rules._pullback import Forward
 from chainrax.rules._staging import with_strong_zeros
 
 Pullback = Callable[[Any], tuple[Any, ...]]
-
-
-class OnFloats:
-    """A function of pytrees, as a function from float arrays to float arrays.
-
-    A call also returns the other arrays of the value, as JAX's auxiliary output.
-    """
-
-    def __init__(self, function: Callable[..., Any], inputs: Skeleton) -> None:
-        self._function, self._inputs = function, inputs
-        self._outputs: Skeleton
-        self._others: Skeleton
-
-    def __call__(self, *floats: Any) -> tuple[list[Any], list[Any]]:
-        value = self._function(*self._inputs.fill(floats))
-        outputs, self._outputs = split(value, is_differentiable)
-        others, self._others = split(
-            self._outputs.leaves, lambda leaf: isinstance(leaf, jax.Array)
-        )
-        self._outputs.leaves = [None] * len(self._outputs.leaves)
-        return outputs, others
-
-    def value(self, outputs: Sequence[Any], others: Sequence[Any]) -> Any:
-        """The function's own value."""
-        leaves = self._others.fill(others)
-        return Skeleton(leaves, self._outputs.treedef, self._outputs.holes).fill(
-            outputs
-        )
-
-    def tangent(self, changes: Sequence[Any]) -> Any:
-        """A tangent of the value."""
-        return self._outputs.fill(changes, rest=NoTangent())
 
 
 def _is_used(part: Any) -> bool:
@@ -86,16 +54,15 @@ def rrule_via_ad(
         (NoTangent(), 1.0)
     """
     require_function("rrule", f, "rrule(f, *args)")
-    floats, inputs = split(args, is_differentiable)
-    flat = OnFloats(lambda *args: f(*args, **kwargs), inputs)
-    outputs, pull, others = jax.vjp(flat, *floats, has_aux=True)
-    value = flat.value(outputs, others)
+    flat = FloatFunction(functools.partial(f, **kwargs), args)
+    outputs, pull, rest = jax.vjp(flat.with_rest, flat.point, has_aux=True)
+    value = rest.fill(outputs)
 
     def pullback(dy: Any) -> tuple[Any, ...]:
         cotangents = _cotangents(value, dy)
         avals = [jax.typeof(output).to_ct_aval() for output in outputs]
-        pulled = with_strong_zeros(lambda *cts: pull(list(cts)), avals, cotangents)
-        return inputs.fill(pulled, rest=NoTangent())
+        pulled = with_strong_zeros(lambda *cts: pull(list(cts))[0], avals, cotangents)
+        return flat.inputs.fill(pulled, rest=NoTangent())
 
     return value, pullback
 
@@ -179,11 +146,12 @@ def frule_via_ad(
             "itself has no slot."
         )
     parts = project_leaves("frule", tuple(primals), tuple(tangents), "args")
-    moving = iter([_is_used(part) for part in parts])
-    floats, inputs = split(tuple(primals), lambda _: next(moving))
-    flat = OnFloats(functools.partial(f, **kwargs), inputs)
-    outputs, changes, others = jax.jvp(flat, floats, inputs.pick(parts), has_aux=True)
-    return flat.value(outputs, others), flat.tangent(changes)
+    moving = list(map(_is_used, parts))
+    flat = FloatFunction(functools.partial(f, **kwargs), primals, moving)
+    outputs, changes, rest = jax.jvp(
+        flat.with_rest, [flat.point], [flat.inputs.pick(parts)], has_aux=True
+    )
+    return rest.fill(outputs), rest.fill(changes, rest=NoTangent())
 
 
 def frule(

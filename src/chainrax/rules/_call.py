@@ -10,16 +10,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from chainrax._support.jax_internals import is_tracer
 from chainrax._support.leaves import (
     Skeleton,
     is_differentiable,
     is_inexact,
     is_numeric,
-    is_tracer,
     split,
 )
+from chainrax._support.messages import describe
 from chainrax._support.paths import leaf_paths
-from chainrax._support.words import describe
 from chainrax.rules import _modes
 from chainrax.rules._errors import RuleError, closure_error
 from chainrax.rules._signature import Arguments, Signature

@@ -8,10 +8,10 @@ from typing import Any, Generic, ParamSpec, Self, TypeVar, overload
 
 import jax
 
-from chainrax._support.leaves import is_differentiable, is_tracer, split
-from chainrax._support.mesh import vary, varying_axes
-from chainrax._support.options import require_function
+from chainrax._support.jax_internals import is_tracer, vary, varying_axes
+from chainrax._support.leaves import is_differentiable, split
 from chainrax._support.paths import Patterns
+from chainrax._support.validation import require_function
 from chainrax.rules import _modes
 from chainrax.rules._call import Call, guard_closure, with_jax_arrays
 from chainrax.rules._dispatch import RuleTable

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
 from chainrax._support.leaves import is_differentiable, replaced, split
-from chainrax._support.options import require_function
+from chainrax._support.messages import name_of
 from chainrax._support.paths import leaf_paths
-from chainrax._support.words import name_of
+from chainrax._support.validation import require_function
 from chainrax.rules import _modes, _sweep
 from chainrax.rules._call import Call
 from chainrax.rules._explanation import Cotangent, Explanation, Remark, Step

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from chainrax._support.words import describe
+from chainrax._support.messages import describe
 
 
 def norm(array: Any) -> float:

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax.tree_util import Partial
 
 from chainrax._support.leaves import is_differentiable, is_numeric, replaced, split
-from chainrax._support.options import require_function
-from chainrax._support.words import describe, name_of
+from chainrax._support.messages import describe, name_of
+from chainrax._support.validation import require_function
 from chainrax.rules._errors import RuleError
 from chainrax.rules._markers import NoTangent
 

@@ -7,9 +7,10 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 import jax.numpy as jnp
 
-from chainrax._support.leaves import is_tracer, split
-from chainrax._support.options import require_function
-from chainrax._support.words import describe
+from chainrax._support.jax_internals import is_tracer
+from chainrax._support.leaves import split
+from chainrax._support.messages import describe
+from chainrax._support.validation import require_function
 from chainrax.rules._custom_rule import CustomRule
 from chainrax.rules._errors import RuleError
 from chainrax.rules._markers import AbstractZero, ZeroTangent, unthunk

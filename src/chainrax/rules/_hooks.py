@@ -8,9 +8,9 @@ import jax
 import numpy as np
 
 from chainrax._support.leaves import is_differentiable
-from chainrax._support.options import require_function
+from chainrax._support.messages import describe, name_of
 from chainrax._support.paths import leaf_paths
-from chainrax._support.words import describe, name_of
+from chainrax._support.validation import require_function
 from chainrax.rules._custom_rule import CustomRule
 from chainrax.rules._explanation import norm
 

@@ -9,7 +9,7 @@ from typing import Any, NoReturn, Self
 
 import jax
 
-from chainrax._support.options import require_function
+from chainrax._support.validation import require_function
 from chainrax.rules._errors import MissingDerivativeError
 
 

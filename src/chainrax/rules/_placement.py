@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 
-from chainrax._support.mesh import vary
+from chainrax._support.jax_internals import vary
 from chainrax.rules._errors import RuleError
 
 

@@ -7,13 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from chainrax._support.leaves import (
-    is_differentiable,
-    is_numeric,
-    is_tracer,
-    zeros_like,
-)
-from chainrax._support.words import describe
+from chainrax._support.jax_internals import is_tracer
+from chainrax._support.leaves import is_differentiable, is_numeric, zeros_like
+from chainrax._support.messages import describe
 from chainrax.rules._errors import MissingDerivativeError, RuleError
 from chainrax.rules._markers import (
     NoTangent,

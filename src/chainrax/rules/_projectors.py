@@ -10,7 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from chainrax._support.leaves import is_numeric
-from chainrax._support.words import describe
+from chainrax._support.messages import describe
 from chainrax.rules._errors import RuleError
 from chainrax.rules._markers import NotImplementedTangent, Thunk, is_zero
 from chainrax.rules._projection import cast, project_leaves

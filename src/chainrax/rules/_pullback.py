@@ -5,9 +5,9 @@ from typing import Any
 
 import jax
 
-from chainrax._support.leaves import is_differentiable, is_numeric, is_tracer
-from chainrax._support.mesh import varying_axes
-from chainrax._support.words import describe
+from chainrax._support.jax_internals import is_tracer, varying_axes
+from chainrax._support.leaves import is_differentiable, is_numeric
+from chainrax._support.messages import describe
 from chainrax.rules._call import Call
 from chainrax.rules._errors import RuleError, inside_rule
 from chainrax.rules._markers import NoTangent, NotImplementedTangent, is_zero

@@ -7,7 +7,7 @@ import jax
 from jax.interpreters import ad
 
 from chainrax._support.leaves import is_differentiable, is_numeric, split, zeros_like
-from chainrax._support.words import describe
+from chainrax._support.messages import describe
 from chainrax.rules._call import Call
 from chainrax.rules._errors import RuleError, inside_rule
 from chainrax.rules._linear import Map

@@ -9,7 +9,8 @@ import numpy as np
 from jax.extend import core, linear_util
 from jax.interpreters import ad, partial_eval
 
-from chainrax._support.leaves import Skeleton, is_numeric, is_tracer, split
+from chainrax._support.jax_internals import is_tracer
+from chainrax._support.leaves import Skeleton, is_numeric, split
 from chainrax.rules._strong_zeros import run_with_zeros
 
 NEEDS_VALUES = (

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad
 
-from chainrax._support.jaxprs import bind, interpret
+from chainrax._support.jax_internals import bind, interpret
 from chainrax._support.leaves import is_differentiable
 
 # Which inputs a value comes from, as bits.
@@ -38,7 +38,7 @@ def run_with_zeros(
     operands += [
         _Traced(_ZERO, _UNUSED) if x is None else _Traced(x, _USED) for x in inputs
     ]
-    results = interpret(jaxpr, (), operands, _step, _fixed)
+    results = interpret(jaxpr, operands, _step, _fixed)
     pairs = zip(results, jaxpr.outvars, strict=True)
     return [_settled(value, source, var) for (value, source), var in pairs]
 
@@ -67,7 +67,7 @@ def _step(eqn: Any, operands: list[_Traced]) -> list[_Traced]:
     sources = [operand.source for operand in operands]
     if name == "jit" and _UNUSED in sources:
         inner = eqn.params["jaxpr"]
-        return interpret(inner.jaxpr, inner.consts, operands, _step, _fixed)
+        return interpret(inner, operands, _step, _fixed)
     joint = functools.reduce(operator.or_, sources, _FIXED)
     values = [
         _settled(value, source if joint & _USED else _FIXED, var)

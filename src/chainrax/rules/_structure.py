@@ -7,8 +7,8 @@ from typing import Any
 import jax
 
 from chainrax._support.leaves import is_differentiable
+from chainrax._support.messages import describe
 from chainrax._support.parameters import is_variable
-from chainrax._support.words import describe
 from chainrax.rules._errors import RuleError
 from chainrax.rules._fields import Field, Sparse, attribute_names, entries_of, fields_of
 from chainrax.rules._markers import (

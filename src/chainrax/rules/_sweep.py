@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from chainrax._support.jaxprs import bind, interpret
+from chainrax._support.jax_internals import bind, interpret
 from chainrax._support.leaves import is_differentiable, replaced
-from chainrax._support.words import describe
+from chainrax._support.messages import describe
 from chainrax.rules._explanation import Remark
 
 # An operation inside a layer is then blamed on the user's line that called it.
@@ -60,9 +60,7 @@ def run_forward(
         tape.append(Operation(eqn, _label(eqn, caller), operands, results))
         return results
 
-    return interpret(
-        closed.jaxpr, closed.consts, inputs, step, lambda value, _: Node(value)
-    )
+    return interpret(closed, inputs, step, lambda value, _: Node(value))
 
 
 def operation_name(eqn: Any) -> str:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from chainrax._support.leaves import is_differentiable, is_numeric
-from chainrax._support.words import describe
+from chainrax._support.messages import describe
 from chainrax.rules._errors import RuleError
 from chainrax.rules._fields import Sparse, entries_of
 from chainrax.rules._markers import (

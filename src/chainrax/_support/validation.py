@@ -1,10 +1,12 @@
-"""Checking the options that users give. `where` names the function for errors."""
+"""Checking what users give. `where` names the function for errors."""
 
 import operator
 from collections.abc import Sequence
 from typing import Any
 
-from chainrax._support.words import describe
+import jax
+
+from chainrax._support.messages import describe
 
 
 def choice(where: str, name: str, value: Any, options: Sequence[Any]) -> Any:
@@ -54,3 +56,31 @@ def require_function(where: str, value: Any, usage: str) -> None:
         raise TypeError(
             f"{where} expects a function, but got {describe(value)}. Write {usage}."
         )
+
+
+def spatial_rank(where: str, name: str, images: jax.Array) -> int:
+    """The number of spatial axes of a batch of images, `(N, *spatial, C)`."""
+    if images.ndim < 3:
+        raise ValueError(
+            f"{where}: {name} must have shape (N, *spatial, C), but got shape "
+            f"{images.shape}. Add a batch axis and a channel axis."
+        )
+    return images.ndim - 2
+
+
+def check_batches(where: str, name: str, images: jax.Array, coords: jax.Array) -> int:
+    """Check `(N, *spatial, C)` against `(N, *out, D)`, and return D."""
+    rank = spatial_rank(where, "images", images)
+    if (
+        coords.ndim < 2
+        or coords.shape[-1] != rank
+        or coords.shape[0] != images.shape[0]
+    ):
+        raise ValueError(
+            f"{where}: for images of shape {images.shape}, which are (N, *spatial, C), "
+            f"{name} must have shape ({images.shape[0]}, ..., {rank}), but has shape "
+            f"{coords.shape}. Channels and coordinates go last."
+        )
+    if 0 in images.shape[1:-1]:
+        raise ValueError(f"{where}: images of shape {images.shape} have no samples.")
+    return rank

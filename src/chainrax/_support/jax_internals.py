@@ -1,0 +1,201 @@
+"""All use of JAX's unstable interfaces, apart from the definitions of primitives.
+
+When a new JAX breaks chainrax, this is the file to open.
+"""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+import jax
+import numpy as np
+from jax.extend import core, source_info_util
+from jax.interpreters import ad
+
+Aval: TypeAlias = Any
+"""What `jax.typeof` returns: a shape, a dtype and a place on a mesh."""
+Jaxpr: TypeAlias = Any
+"""A traced function, with or without its constants. JAX 0.12 merged the two kinds."""
+Equation: TypeAlias = core.JaxprEqn
+MeshAxes: TypeAlias = frozenset[Hashable]
+T = TypeVar("T")
+
+NEEDS_VALUES = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+    jax.errors.NonConcreteBooleanIndexError,
+)
+"""What tracing raises for code that runs only on concrete arrays."""
+
+# The primitives that only call a jaxpr, and the parameter that holds it.
+_CALLS = {
+    "jit": "jaxpr",
+    "closed_call": "call_jaxpr",
+    "eval_jaxpr": "call_jaxpr",  # The later name of closed_call.
+    "remat2": "jaxpr",
+}
+_CALLS_WITH_RULES = {"custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
+
+
+def is_tracer(leaf: object) -> bool:
+    """Whether `leaf` belongs to a running transform."""
+    return isinstance(leaf, jax.core.Tracer)
+
+
+def is_staging() -> bool:
+    """Whether operations on concrete arrays are being traced, as under `jit`."""
+    return is_tracer(jax.lax.neg(np.float32(0)))
+
+
+def zeros_of(aval: Aval) -> jax.Array:
+    """Zeros of a type, and so with its sharding."""
+    return ad.zeros_like_aval(aval)
+
+
+def refuses_forward_mode(error: Exception) -> bool:
+    """Whether JAX raised this for `jvp` of a `custom_vjp` function."""
+    return isinstance(error, TypeError) and "forward-mode autodiff" in str(error)
+
+
+def refuses_symbolic_zeros(error: Exception) -> bool:
+    """Whether an eager `shard_map` raised this for a rule with symbolic zeros."""
+    return "symbolic_zeros support with shard_map" in str(error)
+
+
+def trace(
+    function: Callable[..., Sequence[Any]], avals: Sequence[Aval]
+) -> tuple[Jaxpr, list[Any]]:
+    """A jaxpr of what `function` captured and then its inputs, and what it captured.
+
+    The jaxpr holds no constant, so it may outlive the tracers among them.
+    """
+    closed = jax.make_jaxpr(function)(*avals)
+    jaxpr, constants = _parts(closed)
+    opened = core.Jaxpr(
+        [],
+        [*jaxpr.constvars, *jaxpr.invars],
+        jaxpr.outvars,
+        jaxpr.eqns,
+        jaxpr.effects,
+        jaxpr.debug_info._replace(arg_names=None),
+        jaxpr.is_high,
+    )
+    return opened, list(constants)
+
+
+def evaluate(jaxpr: Jaxpr, inputs: Sequence[Any]) -> list[Any]:
+    """Run a jaxpr."""
+    return jax.core.eval_jaxpr(*_parts(jaxpr), *inputs)
+
+
+def _parts(jaxpr: Jaxpr) -> tuple[Jaxpr, Sequence[Any]]:
+    """The equations and their constants."""
+    if isinstance(jaxpr, core.Jaxpr):
+        return jaxpr, getattr(jaxpr, "consts", ())
+    return jaxpr.jaxpr, jaxpr.consts  # A ClosedJaxpr, before JAX merged the two.
+
+
+def bind(
+    eqn: Equation, values: Sequence[Any], params: Mapping[str, Any] | None = None
+) -> list[Any]:
+    """Apply one equation, with its own parameters unless others are given."""
+    primitive = eqn.primitive
+    options = primitive.get_bind_params(eqn.params if params is None else params)
+    with eqn.ctx.manager:
+        out = primitive.bind(*values, **options)
+    return out if primitive.multiple_results else [out]
+
+
+def interpret(
+    jaxpr: Jaxpr,
+    inputs: Sequence[T],
+    step: Callable[[Equation, list[T]], Sequence[T]],
+    lift: Callable[[Any, Aval], T],
+) -> list[T]:
+    """Run `step(eqn, operands)` on each equation, and return the outputs.
+
+    `lift(value, aval)` makes an operand of a constant or a literal.
+    """
+    jaxpr, constants = _parts(jaxpr)
+    pairs = zip(jaxpr.constvars, constants, strict=True)
+    known = {var: lift(value, var.aval) for var, value in pairs}
+    known.update(zip(jaxpr.invars, inputs, strict=True))
+
+    def read(atom: Any) -> T:
+        return lift(atom.val, atom.aval) if is_literal(atom) else known[atom]
+
+    for eqn in jaxpr.eqns:
+        results = step(eqn, list(map(read, eqn.invars)))
+        known.update(zip(eqn.outvars, results, strict=True))
+    return list(map(read, jaxpr.outvars))
+
+
+def is_literal(atom: object) -> bool:
+    """Whether an equation's operand is a constant written into it."""
+    return isinstance(atom, core.Literal)
+
+
+def has_rule(eqn: Equation) -> bool:
+    """Whether the equation calls a `custom_jvp` or `custom_vjp` function."""
+    return eqn.primitive.name in _CALLS_WITH_RULES
+
+
+def called_jaxpr(eqn: Equation, *, through_rules: bool = False) -> Jaxpr | None:
+    """The body of a call such as `jit` or `checkpoint`; None for other equations.
+
+    With `through_rules`, a function with a hand-written rule counts as a call too.
+    """
+    table = _CALLS | _CALLS_WITH_RULES if through_rules else _CALLS
+    key = table.get(eqn.primitive.name)
+    return None if key is None else eqn.params[key]
+
+
+def inner_equations(eqn: Equation) -> Iterator[Equation]:
+    """The equations one level inside a call, a loop or a branch."""
+    for jaxpr in core.jaxprs_in_params(eqn.params):
+        yield from jaxpr.eqns
+
+
+def operation_name(eqn: Equation) -> str:
+    """The primitive's name, or for a function with a rule the function's."""
+    if has_rule(eqn):
+        return str(_parts(eqn.params["call_jaxpr"])[0].debug_info.func_name)
+    return str(eqn.primitive.name)
+
+
+def source_line(eqn: Equation) -> str:
+    """The file, line and function of the user's code that made the equation."""
+    return source_info_util.summarize(eqn.source_info)
+
+
+def hide_from_source_lines(folder: str) -> None:
+    """Make JAX attribute the operations of a library's code to its caller."""
+    source_info_util.register_exclusion(folder)
+
+
+def varying_axes(avals: Iterable[Aval]) -> MeshAxes:
+    """The axes of an enclosing `shard_map` along which any of the values differ."""
+    return frozenset().union(*(aval.mat.varying for aval in avals))
+
+
+def vary(value: Any, axes: MeshAxes) -> Any:
+    """Mark `value` as differing along `axes`."""
+    missing = axes - jax.typeof(value).mat.varying
+    if not missing:
+        return value
+    return jax.lax.pcast(value, tuple(sorted(missing, key=str)), to="varying")
+
+
+def auto_sharded(function: Callable[..., Any], out_sharding: Any) -> Callable[..., Any]:
+    """On an explicit mesh, leave the sharding inside `function` to the compiler."""
+    meshes = [sharding.mesh for sharding in jax.tree.leaves(out_sharding)]
+    if not meshes or not meshes[0].explicit_axes:
+        return function
+
+    def sharded(*operands: Any) -> Any:
+        with jax.sharding.use_abstract_mesh(meshes[0]):
+            return jax.sharding.auto_axes(
+                function, axes=meshes[0].explicit_axes, out_sharding=out_sharding
+            )(*operands)
+
+    return sharded
