@@ -142,7 +142,7 @@ def test_an_unsuitable_kernel_falls_back_to_xla(setup, environment, reason):
     code = f"""
 import numpy as np, pytest
 from chainrax import interp
-from chainrax.interp import _library as library
+from chainrax.interp._backends import loader as library
 {setup}
 args = np.ones((1, 3, 3, 1)), np.ones((1, 1, 2))
 assert abs(interp.sample(*args).item() - 1) < 1e-6

@@ -1,10 +1,11 @@
 """Differentiable B-spline interpolation, with a native kernel for CPUs."""
 
+from chainrax._support.pickles import publish
+from chainrax.interp._backends.loader import backend_info
+from chainrax.interp._bspline import BSpline, NoInterp
 from chainrax.interp._interpolate import Interpolant, interpolate
-from chainrax.interp._library import backend_info
 from chainrax.interp._sample import sample
 from chainrax.interp._scipy import map_coordinates
-from chainrax.interp._spec import BSpline, NoInterp
 from chainrax.interp._torch import affine_grid, grid_sample
 
 __all__ = [
@@ -18,3 +19,5 @@ __all__ = [
     "map_coordinates",
     "sample",
 ]
+
+publish(__name__)

@@ -12,18 +12,60 @@ from jax.typing import ArrayLike
 
 from chainrax._support.messages import describe
 from chainrax._support.validation import per_axis
-from chainrax.interp._spec import BSpline, NoInterp
-from chainrax.interp._spline import (
-    Recipe,
+from chainrax.interp._arguments import (
     as_array,
     as_coordinates,
     checked_extrapolations,
     checked_fill,
-    make_recipe,
     result_dtype,
 )
+from chainrax.interp._bspline import BSpline, NoInterp
+from chainrax.interp._core.pipeline import Pipeline, make_pipeline
 
+Spec = tuple[BSpline | NoInterp, ...]
 _STATIC = {"static": True}
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """The options that `interpolate` was given, as plain values that can be stored."""
+
+    extrapolate: tuple[str, ...]
+    prefilter: bool
+    backend: str
+    fixed_fill: str  # A fill that is not finite, or "". See `Plan`.
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if plan := state.get("plan"):  # Version 0.1 stored the whole pipeline.
+            modes = tuple(
+                "blend" if padding == "constant" else axis.extrapolate
+                for axis, (*_, padding) in zip(plan.axes, state["margins"], strict=True)
+            )
+            filtered = state["filtering"] is not None
+            state = vars(Recipe(modes, filtered, plan.backend, plan.fixed_fill))
+        vars(self).update(state)
+
+
+class Stored:
+    """The fields of a `Plan` or an `Axis` in a pickle of version 0.1."""
+
+
+@functools.lru_cache(maxsize=256)
+def _pipeline(recipe: Recipe, spec: Spec, shape: tuple[int, ...]) -> Pipeline:
+    smooth = [
+        (s, n) for s, n in zip(spec, shape, strict=True) if isinstance(s, BSpline)
+    ]
+    indexed = [n for s, n in zip(spec, shape, strict=True) if isinstance(s, NoInterp)]
+    return make_pipeline(
+        "interpolate",
+        [spline for spline, _ in smooth],
+        [size for _, size in smooth],
+        recipe.extrapolate,
+        filtered=recipe.prefilter,
+        backend=recipe.backend,
+        slices=math.prod(indexed) if indexed else 0,
+        fixed_fill=recipe.fixed_fill,
+    )
 
 
 @jax.tree_util.register_dataclass
@@ -55,9 +97,9 @@ class Interpolant:
     origin: jax.Array | None
     spacing: jax.Array | None
     shape: tuple[int, ...] = dataclasses.field(metadata=_STATIC)
-    spec: tuple[BSpline | NoInterp, ...] = dataclasses.field(metadata=_STATIC)
+    spec: Spec = dataclasses.field(metadata=_STATIC)
     _recipe: Recipe = dataclasses.field(metadata=_STATIC)
-    _dtype: Any = dataclasses.field(metadata=_STATIC)
+    _dtype: jnp.dtype = dataclasses.field(metadata=_STATIC)
 
     def __call__(self, *coords: ArrayLike) -> jax.Array:
         """The values, in the shape that the coordinates broadcast to."""
@@ -77,7 +119,7 @@ class Interpolant:
         Each is one number, or one for each interpolated axis. Derivatives are then in
         those units too.
         """
-        count, units = len(self._recipe.plan.axes), {}
+        count, units = len(self._recipe.extrapolate), {}
         for name, value in (("origin", origin), ("spacing", spacing)):
             array = as_array("Interpolant.scale", name, value, real=True)
             if array.shape not in ((), (count,)):
@@ -98,6 +140,14 @@ class Interpolant:
     def __repr__(self) -> str:
         return f"Interpolant({self._dtype}{list(self.shape)}, {self.spec})"
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_recipe": vars(self._recipe)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if isinstance(state["_recipe"], dict):
+            vars(self)["_recipe"] = Recipe(**state["_recipe"])
+
     def _checked(self, coords: Sequence[ArrayLike]) -> list[jax.Array]:
         if len(coords) != len(self.shape):
             raise ValueError(
@@ -106,7 +156,7 @@ class Interpolant:
             )
         return as_coordinates("Interpolant", coords)
 
-    def _values(self, points: jax.Array, slab: jax.Array | None) -> jax.Array:
+    def _values(self, points: jax.Array, which: jax.Array | None) -> jax.Array:
         if self.origin is not None and self.spacing is not None:
             leading = range(points.ndim - 1)
             origin, spacing = (
@@ -115,22 +165,26 @@ class Interpolant:
             finite = jnp.isfinite(points)
             scaled = (jnp.where(finite, points, 0) - origin) / spacing
             points = jnp.where(finite, scaled, points * jnp.sign(spacing))
-        if slab is not None:
-            points = jnp.concatenate([slab[..., None], points], axis=-1)
+        if which is not None:
+            points = jnp.concatenate([which[..., None], points], axis=-1)
         fill = jnp.zeros((), self._dtype) if self.fill is None else self.fill
-        values = self._recipe.evaluate(self.coefficients, points, fill, 0, self._dtype)
-        return values[..., 0]
+        pipeline = _pipeline(self._recipe, self.spec, self.shape)
+        return pipeline.evaluate(self.coefficients, points, fill, 0, self._dtype)[
+            ..., 0
+        ]
 
 
-def _slab(indices: list[tuple[jax.Array, int]], dtype: Any) -> jax.Array | None:
+def _merged_index(
+    indices: list[tuple[jax.Array, int]], dtype: jnp.dtype
+) -> jax.Array | None:
     """The `NoInterp` indices as one, which is -1 if any is out of range."""
     if not indices:
         return None
-    slab, valid = jnp.zeros((), dtype), jnp.array(True)
+    which, valid = jnp.zeros((), dtype), jnp.array(True)
     for index, size in indices:
         index = jnp.round(jax.lax.stop_gradient(index.astype(dtype)))
-        slab, valid = slab * size + index, valid & (index >= 0) & (index < size)
-    return jnp.where(valid, slab, -1)
+        which, valid = which * size + index, valid & (index >= 0) & (index < size)
+    return jnp.where(valid, which, -1)
 
 
 @functools.partial(jax.jit, static_argnums=2, inline=True)
@@ -138,7 +192,7 @@ def _derivative(spline: Interpolant, coords: list[jax.Array], order: int) -> jax
     dtype = spline.coefficients.dtype
     coords = jnp.broadcast_arrays(*coords)
     axes = list(zip(coords, spline.spec, spline.shape, strict=True))
-    slab = _slab(
+    which = _merged_index(
         [(x, size) for x, kind, size in axes if isinstance(kind, NoInterp)], dtype
     )
     points = jnp.stack(
@@ -146,7 +200,7 @@ def _derivative(spline: Interpolant, coords: list[jax.Array], order: int) -> jax
     )
 
     def value(points: jax.Array) -> jax.Array:
-        return spline._values(points, slab)
+        return spline._values(points, which)
 
     def gradient(points: jax.Array) -> jax.Array:
         values, pullback = jax.vjp(value, points)
@@ -216,29 +270,17 @@ def interpolate(
     if isinstance(extrapolate, tuple | list) and len(extrapolate) == data.ndim:
         extrapolate = [extrapolate[dim] for dim in smooth]
     sizes = [data.shape[dim] for dim in smooth]
-    slabs = [math.prod(data.shape[dim] for dim in indexed)] if indexed else []
+    slices = [math.prod(data.shape[dim] for dim in indexed)] if indexed else []
     modes = per_axis(where, "extrapolate", extrapolate, len(smooth))
-    recipe = make_recipe(
-        where,
-        [spec[dim] for dim in smooth],
-        sizes,
-        checked_extrapolations(where, modes),
-        filtered=bool(prefilter),
-        backend=backend,
-        slabs=sum(slabs),
+    # As a leaf, a fill that is not finite would spoil optimizers and checks.
+    fixed = str(fill) if isinstance(fill, float) and not math.isfinite(fill) else ""
+    recipe = Recipe(
+        checked_extrapolations(where, modes), bool(prefilter), backend, fixed
     )
-    dtype = result_dtype(data)
-    if isinstance(fill, float) and not math.isfinite(fill):
-        # As a leaf, it would also spoil optimizers and checks.
-        plan = dataclasses.replace(
-            recipe.plan, fixed_fill=recipe.plan.fixed_fill or str(fill)
-        )
-        recipe, fill = dataclasses.replace(recipe, plan=plan), 0.0
-    checked = checked_fill(where, fill, dtype)
-    arranged = data.transpose(*indexed, *smooth).reshape(*slabs, *sizes, 1)
-    coefficients = _fit(recipe, arranged, checked)
-    kept = None if recipe.plan.fixed_fill else checked
+    pipeline, dtype = _pipeline(recipe, spec, data.shape), result_dtype(data)
+    checked = checked_fill(where, 0.0 if fixed else fill, dtype)
+    arranged = data.transpose(*indexed, *smooth).reshape(*slices, *sizes, 1)
+    coefficients = pipeline.fit(arranged, checked)
+    recipe = dataclasses.replace(recipe, fixed_fill=pipeline.plan.fixed_fill)
+    kept = None if recipe.fixed_fill else checked
     return Interpolant(coefficients, kept, None, None, data.shape, spec, recipe, dtype)
-
-
-_fit = jax.jit(Recipe.fit, static_argnums=0, inline=True)

@@ -1,22 +1,19 @@
 """`sample`: a batch of images at a batch of coordinates."""
 
-import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 from jax.typing import ArrayLike
 
 from chainrax._support.validation import check_batches, per_axis
-from chainrax.interp._spec import make_spline
-from chainrax.interp._spline import (
-    Recipe,
+from chainrax.interp._arguments import (
     as_array,
     checked_extrapolations,
     checked_fill,
-    make_recipe,
     result_dtype,
 )
+from chainrax.interp._bspline import make_spline
+from chainrax.interp._core.pipeline import make_pipeline
 
 
 def sample(
@@ -66,7 +63,7 @@ def sample(
     options = {"degree": degree, "boundary": boundary, "grid": grid}
     by_axis = [per_axis("sample", name, value, rank) for name, value in options.items()]
     modes = per_axis("sample", "extrapolate", extrapolate, rank)
-    recipe = make_recipe(
+    pipeline = make_pipeline(
         "sample",
         [make_spline("sample", *choices) for choices in zip(*by_axis, strict=True)],
         images.shape[1:-1],
@@ -76,17 +73,4 @@ def sample(
         channels=images.shape[-1],
     )
     dtype = result_dtype(images, coords)
-    return run(images, coords, checked_fill("sample", fill, dtype), recipe, 1, dtype)
-
-
-@functools.partial(jax.jit, static_argnums=(3, 4, 5), inline=True)
-def run(
-    data: jax.Array,
-    coords: jax.Array,
-    fill: jax.Array,
-    recipe: Recipe,
-    batch: int,
-    dtype: Any,
-) -> jax.Array:
-    """Fit and evaluate, as one compiled program."""
-    return recipe.evaluate(recipe.fit(data, fill), coords, fill, batch, dtype)
+    return pipeline.run(images, coords, checked_fill("sample", fill, dtype), 1, dtype)

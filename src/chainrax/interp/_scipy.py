@@ -7,15 +7,14 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from chainrax._support.validation import choice
-from chainrax.interp._sample import run
-from chainrax.interp._spec import BSpline
-from chainrax.interp._spline import (
+from chainrax.interp._arguments import (
     as_array,
     as_coordinates,
     checked_fill,
-    make_recipe,
     result_dtype,
 )
+from chainrax.interp._bspline import BSpline
+from chainrax.interp._core.pipeline import make_pipeline
 
 # The boundary, the grid and the extrapolation of each mode.
 _MODES = {
@@ -80,7 +79,7 @@ def map_coordinates(
     arrays = as_coordinates(where, coordinates)
     order = choice(where, "order", order, range(6))
     boundary, grid, extrapolate = _MODES[choice(where, "mode", mode, list(_MODES))]
-    recipe = make_recipe(
+    pipeline = make_pipeline(
         where,
         [BSpline(order, boundary=boundary, grid=grid)] * data.ndim,
         data.shape,
@@ -98,7 +97,9 @@ def map_coordinates(
         arrays = [
             _break_ties(x, n, grid) for x, n in zip(arrays, data.shape, strict=True)
         ]
-    values = run(data[..., None], jnp.stack(arrays, -1), fill, recipe, 0, dtype)[..., 0]
+    values = pipeline.run(data[..., None], jnp.stack(arrays, -1), fill, 0, dtype)[
+        ..., 0
+    ]
     if jnp.issubdtype(wanted, jnp.integer):
         # The conversion saturates, as SciPy's does.
         values = jax.lax.round(values)

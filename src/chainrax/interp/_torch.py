@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,16 +9,15 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from chainrax._support.validation import check_batches, choice
-from chainrax.interp._axis import Axis, Basis, Ends
-from chainrax.interp._sample import run
-from chainrax.interp._spline import (
-    Recipe,
+from chainrax.interp._arguments import (
     as_array,
     checked_fill,
-    make_plan,
     result_dtype,
     working_dtype,
 )
+from chainrax.interp._core.basis import Basis, Ends
+from chainrax.interp._core.pipeline import Pipeline, make_plan
+from chainrax.interp._core.plan import Axis, Tie
 
 _BASES: dict[str, Basis] = {"nearest": 0, "bilinear": 1, "bicubic": "keys"}
 
@@ -39,9 +37,9 @@ def _axis(size: int, basis: Basis, padding: str, align_corners: bool) -> Axis:
     else:
         ends, mode = ("zero", "fill") if padding == "zeros" else ("edge", "flat")
         domain = anchors = (-reach, size - 1 + reach)
-    tie: Any = "even" if basis == 0 else "right"
+    tie: Tie = "even" if basis == 0 else "right"
     if basis == 1 and padding != "zeros":
-        tie = "still"
+        tie = "level_ends"
     affine = (1, (size - 1) / 2, 0) if align_corners else (1, size / 2, -0.5)
     return Axis(size, basis, ends, domain, anchors, mode, affine, tie)
 
@@ -82,9 +80,9 @@ def grid_sample(
         _axis(n, basis, padding_mode, bool(align_corners)) for n in images.shape[1:-1]
     ]
     plan = make_plan(where, axes, backend, images.shape[-1])
-    recipe = Recipe(dataclasses.replace(plan, reverse=True), None, ())
+    pipeline = Pipeline(dataclasses.replace(plan, reverse=True), None, ())
     dtype = result_dtype(images, grid)
-    return run(images, grid, checked_fill(where, 0.0, dtype), recipe, 1, dtype)
+    return pipeline.run(images, grid, checked_fill(where, 0.0, dtype), 1, dtype)
 
 
 def affine_grid(

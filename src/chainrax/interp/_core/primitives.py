@@ -14,14 +14,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.interpreters import ad, batching
 
-from chainrax.interp import _native, _xla
-from chainrax.interp._axis import Plan
-from chainrax.interp._primitive import alike, as_arrays, automatic, define, jvp_of
-from chainrax.interp._spec import BSpline, make_axis
+from chainrax.interp._backends import native, xla
+from chainrax.interp._bspline import BSpline, make_axis
+from chainrax.interp._core.dispatch import alike, as_arrays, automatic, define, jvp_of
+from chainrax.interp._core.plan import Plan
 from chainrax.rules import ZeroTangent, custom_rule
 
 
-def evaluate(
+def sample_coefficients(
     data: jax.Array, coords: jax.Array, fill: jax.Array, *, plan: Plan, batch: int
 ) -> jax.Array:
     """Sample coefficients `(*B, *spatial, C)` at `(*B, *P, D)`, with a scalar fill."""
@@ -33,7 +33,7 @@ def evaluate(
 def sample(
     data: jax.Array, coords: jax.Array, fill: jax.Array, *, plan: Plan, batch: int
 ) -> jax.Array:
-    """`evaluate`, with one fill for each image."""
+    """`sample_coefficients`, with one fill for each image."""
     return _value_p.bind(data, coords, fill, plan=plan, batch=batch)[0]
 
 
@@ -48,8 +48,11 @@ def _sample_rrule(
                 data, coords, dy, plan=plan, batch=batch, wanted=wanted[:2]
             )
         if wanted[2]:
-            lost = _xla.lost_points(plan, coords)[..., None]
-            pulled = [*pulled, jnp.where(lost, dy, 0).sum(tuple(range(batch, dy.ndim)))]
+            filled = xla.filled_points(plan, coords)[..., None]
+            pulled = [
+                *pulled,
+                jnp.where(filled, dy, 0).sum(tuple(range(batch, dy.ndim))),
+            ]
         remaining = iter(pulled)
         return tuple(next(remaining) if flag else ZeroTangent() for flag in wanted)
 
@@ -59,7 +62,7 @@ def _sample_rrule(
 @sample.def_frule(markers=True)
 def _sample_frule(primals: Any, tangents: Any, **params: Any) -> Any:
     types = _value_types(*map(jax.typeof, primals), **params)
-    (y,), (dy,) = jvp_of(automatic(_xla.value, types, params), primals, tangents)
+    (y,), (dy,) = jvp_of(automatic(xla.value, types, params), primals, tangents)
     return y, dy
 
 
@@ -114,7 +117,7 @@ def _pullback_jvp(
 ) -> Any:
     results = _pullback_p.bind(*primals, **params)
     params["plan"] = dataclasses.replace(params["plan"], compact=True)
-    by_xla = automatic(_xla.pullback, list(map(jax.typeof, results)), params)
+    by_xla = automatic(xla.pullback, list(map(jax.typeof, results)), params)
     return results, jvp_of(by_xla, primals, as_arrays(tangents))[1]
 
 
@@ -156,9 +159,9 @@ def _divide(array: jax.Array, dim: int, mesh_axis: Any) -> jax.Array:
     )
 
 
-_value_p = define("chainrax_sample", _xla.value, _native.value, _value_types)
+_value_p = define("chainrax_sample", xla.value, native.value, _value_types)
 _pullback_p = define(
-    "chainrax_sample_pullback", _xla.pullback, _native.pullback, _pullback_types
+    "chainrax_sample_pullback", xla.pullback, native.pullback, _pullback_types
 )
 ad.primitive_jvps[_value_p] = _value_jvp
 ad.primitive_transposes[_value_p] = _value_transpose

@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from chainrax.interp._axis import Axis, Plan, polynomials
+from chainrax.interp._core.basis import polynomials
+from chainrax.interp._core.plan import Axis, Plan
 
 
 class Place(NamedTuple):
@@ -20,13 +21,13 @@ class Place(NamedTuple):
         start: The first tap's index among the coefficients with their extensions.
         t: The distance from the anchor.
         excess: How far a line extrapolation goes; None for the others.
-        lost: Whether the point takes the fill.
+        filled: Whether the point takes the fill.
     """
 
     start: jax.Array
     t: jax.Array
     excess: jax.Array | None
-    lost: jax.Array
+    filled: jax.Array
 
 
 def _modulo(value: jax.Array, period: float) -> jax.Array:
@@ -35,7 +36,7 @@ def _modulo(value: jax.Array, period: float) -> jax.Array:
 
 
 def _extrapolate(axis: Axis, x: jax.Array) -> tuple[jax.Array, Any, jax.Array]:
-    """The point of the domain that `x` stands for, the excess, and whether it is lost.
+    """Where in the domain `x` is read, the excess, and whether it takes the fill.
 
     `where` and not `clip`, so that a point on an edge has the full slope from inside.
     """
@@ -43,12 +44,12 @@ def _extrapolate(axis: Axis, x: jax.Array) -> tuple[jax.Array, Any, jax.Array]:
     length, inside = upper - lower, (x >= lower) & (x <= upper)
     if mode == "fill":
         return jnp.where(inside, x, lower), None, ~inside
-    lost = jnp.isnan(x) if mode == "flat" else ~jnp.isfinite(x)
-    x = jnp.where(lost, lower, x)
+    filled = jnp.isnan(x) if mode == "flat" else ~jnp.isfinite(x)
+    x = jnp.where(filled, lower, x)
     if mode in ("flat", "line"):
         edge = jnp.where(x > upper, upper, jnp.where(x < lower, lower, x))
         excess = jnp.where(inside, 0, x - edge) if mode == "line" else None
-        return edge, excess, lost
+        return edge, excess, filled
     if mode == "reflect":
         rest = _modulo(x - lower, 2 * length)
         rest = jnp.where(rest > length, 2 * length - rest, rest)
@@ -58,38 +59,41 @@ def _extrapolate(axis: Axis, x: jax.Array) -> tuple[jax.Array, Any, jax.Array]:
             rest = jnp.where((x < lower) & (rest == 0), rest + length, rest)
         else:
             inside &= x < upper
-    return jnp.where(inside, x, lower + rest), None, lost
+    return jnp.where(inside, x, lower + rest), None, filled
 
 
 def _place(axis: Axis, coordinate: jax.Array) -> Place:
     shift, scale, offset = axis.affine
     if axis.affine != (0, 1, 0):
         coordinate = (coordinate + shift) * scale + offset
-    x, excess, lost = _extrapolate(axis, coordinate)
+    x, excess, filled = _extrapolate(axis, coordinate)
     fixed = lax.stop_gradient(x)
-    if axis.tie == "still":
+    if axis.tie == "level_ends":
         x = jnp.where((x > 0) & (x < axis.size - 1), x, fixed)
     if axis.tie == "even":
         anchor = jnp.round(fixed)
     else:
         anchor = jnp.floor(fixed + 0.5 if axis.rounds else fixed)
     anchor = jnp.clip(anchor.astype(jnp.int32), *axis.anchors)
-    return Place(anchor - axis.anchors[0], x - anchor.astype(x.dtype), excess, lost)
+    return Place(anchor - axis.anchors[0], x - anchor.astype(x.dtype), excess, filled)
 
 
 def locate(
     plan: Plan, coords: jax.Array
 ) -> tuple[list[Place], list[jax.Array], jax.Array]:
-    """For `(P, D)` coordinates: each axis's places, the windows' corners, the lost."""
-    skip = int(plan.slabs > 0)
+    """For `(P, D)` points: each axis's places, the corners, and who takes the fill."""
+    skip = int(plan.slices > 0)
     columns = range(skip, coords.shape[1])[:: -1 if plan.reverse else 1]
     places = [_place(a, coords[:, k]) for a, k in zip(plan.axes, columns, strict=True)]
-    starts, lost = [place.start for place in places], [place.lost for place in places]
+    starts, filled = (
+        [place.start for place in places],
+        [place.filled for place in places],
+    )
     if skip:
-        slab = lax.stop_gradient(coords[:, 0])
-        lost.append(~((slab >= 0) & (slab <= plan.slabs - 1)))
-        starts.insert(0, jnp.where(lost[-1], 0, slab).astype(jnp.int32))
-    return places, starts, functools.reduce(operator.or_, lost)
+        which = lax.stop_gradient(coords[:, 0])
+        filled.append(~((which >= 0) & (which <= plan.slices - 1)))
+        starts.insert(0, jnp.where(filled[-1], 0, which).astype(jnp.int32))
+    return places, starts, functools.reduce(operator.or_, filled)
 
 
 def taps_of(plan: Plan) -> list[tuple[int, ...]]:

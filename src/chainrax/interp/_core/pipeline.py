@@ -1,98 +1,54 @@
-"""What all sampling functions share: dtypes, checks, blending and fitting."""
+"""The steps of every sampling: pad the samples, filter them, and evaluate."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from chainrax._support.validation import choice
-from chainrax.interp import _native
-from chainrax.interp._axis import Axis, Plan
-from chainrax.interp._prefilter import prefilter
-from chainrax.interp._sampler import evaluate
-from chainrax.interp._spec import BACKENDS, EXTRAPOLATIONS, BSpline, make_axis
+from chainrax.interp._arguments import working_dtype
+from chainrax.interp._backends import native
+from chainrax.interp._bspline import BSpline, make_axis
+from chainrax.interp._core.plan import Axis, Plan
+from chainrax.interp._core.prefilter import prefilter
+from chainrax.interp._core.primitives import sample_coefficients
 
 # SciPy continues the samples by this many before it filters them.
 _MARGIN = 12
 _MAX_INDEX = 2**31 - 2**8
-_MAX_SLABS = 2**24
-
-
-def as_array(where: str, name: str, value: Any, *, real: bool = False) -> jax.Array:
-    """Check an array that a user gives."""
-    try:
-        array = jnp.asarray(value)
-    except (TypeError, ValueError) as error:
-        raise TypeError(f"{where}: {name} must be an array, but {error}") from None
-    if real and jnp.iscomplexobj(array):
-        raise TypeError(f"{where}: {name} must be real, but is {array.dtype}.")
-    return array
-
-
-def as_coordinates(where: str, coords: Iterable[Any]) -> list[jax.Array]:
-    """Check one array of coordinates for each axis."""
-    arrays = [as_array(where, "a coordinate", x, real=True) for x in coords]
-    shapes = [array.shape for array in arrays]
-    try:
-        jnp.broadcast_shapes(*shapes)
-    except ValueError:
-        raise ValueError(
-            f"{where}: the coordinates have the shapes {shapes}, which do not "
-            "broadcast."
-        ) from None
-    return arrays
-
-
-def result_dtype(data: jax.Array, *coords: jax.Array) -> Any:
-    """The data's own dtype. Integers become float32, or follow float64 coordinates."""
-    if jnp.issubdtype(data.dtype, jnp.inexact):
-        return data.dtype
-    is_wide = any(x.dtype == jnp.float64 and not x.weak_type for x in coords)
-    return jnp.dtype(jnp.float64 if is_wide else jnp.float32)
-
-
-def working_dtype(dtype: Any) -> Any:
-    """The real dtype for the arithmetic: half precision could not tell pixels apart."""
-    return jnp.float64 if jnp.finfo(dtype).bits == 64 else jnp.float32
+_MAX_SLICES = 2**24
 
 
 def make_plan(
-    where: str, axes: Sequence[Axis], backend: str, channels: int, slabs: int = 0
+    where: str, axes: Sequence[Axis], backend: str, channels: int, slices: int = 0
 ) -> Plan:
     """Check that the back end and the index type can do what is asked."""
-    plan = Plan(tuple(axes), choice(where, "backend", backend, BACKENDS), slabs)
-    if not slabs and all(axis.extrapolate != "fill" for axis in axes):
+    choice(where, "backend", backend, ("auto", "native", "xla"))
+    plan = Plan(tuple(axes), backend, slices)
+    if not slices and all(axis.extrapolate != "fill" for axis in axes):
         plan = dataclasses.replace(plan, fixed_fill="nan")
-    if backend == "native" and (obstacle := _native.obstacle(plan)):
+    if backend == "native" and (obstacle := native.obstacle(plan)):
         raise ValueError(
             f'{where}: backend="native" cannot run: {obstacle}. Use backend="auto".'
         )
     extents = [a.anchors[1] - a.anchors[0] + a.width for a in axes]
-    size = math.prod(extents) * max(channels, 1) * max(slabs, 1)
-    if size > _MAX_INDEX or slabs > _MAX_SLABS:
+    size = math.prod(extents) * max(channels, 1) * max(slices, 1)
+    if size > _MAX_INDEX or slices > _MAX_SLICES:
         raise ValueError(
-            f"{where}: one image has {size:,} elements with its margins, and {slabs:,} "
-            f"NoInterp slices, but int32 indices reach {_MAX_INDEX:,} and "
-            f"{_MAX_SLABS:,}. Sample it in parts."
+            f"{where}: one image has {size:,} elements with its margins, and "
+            f"{slices:,} NoInterp slices, but int32 indices reach {_MAX_INDEX:,} and "
+            f"{_MAX_SLICES:,}. Sample it in parts."
         )
     return plan
 
 
-def checked_fill(where: str, fill: Any, dtype: Any) -> jax.Array:
-    """The fill as a scalar of the working precision."""
-    fill = as_array(
-        where, "fill", fill, real=not jnp.issubdtype(dtype, jnp.complexfloating)
-    )
-    if fill.ndim:
-        raise ValueError(f"{where}: fill must be a scalar, but has shape {fill.shape}.")
-    return fill.astype(dtype if jnp.iscomplexobj(fill) else working_dtype(dtype))
-
-
 @dataclasses.dataclass(frozen=True)
-class Recipe:
+class Pipeline:
     """How to make coefficients of samples, and how to evaluate those.
 
     Attributes:
@@ -106,6 +62,7 @@ class Recipe:
     filtering: Plan | None
     margins: tuple[tuple[int, int, str], ...]
 
+    @functools.partial(jax.jit, static_argnums=0, inline=True)
     def fit(self, data: jax.Array, fill: jax.Array) -> jax.Array:
         """Real coefficients for `(..., *spatial, C)`. Complex data doubles C."""
         if jnp.iscomplexobj(data):
@@ -115,6 +72,18 @@ class Recipe:
         if self.filtering is not None:
             data = prefilter(data, self.filtering)
         return self._pad(data, fill, 1)
+
+    @functools.partial(jax.jit, static_argnums=(0, 4, 5), inline=True)
+    def run(
+        self,
+        data: jax.Array,
+        coords: jax.Array,
+        fill: jax.Array,
+        batch: int,
+        dtype: DTypeLike,
+    ) -> jax.Array:
+        """Fit and evaluate, as one compiled program."""
+        return self.evaluate(self.fit(data, fill), coords, fill, batch, dtype)
 
     def _pad(self, data: jax.Array, fill: jax.Array, stage: int) -> jax.Array:
         for dim, (*widths, mode) in enumerate(self.margins, -len(self.margins) - 1):
@@ -133,7 +102,7 @@ class Recipe:
         coords: jax.Array,
         fill: jax.Array,
         batch: int,
-        dtype: Any,
+        dtype: DTypeLike,
     ) -> jax.Array:
         """Values of `dtype` at `(*B, *P, D)`."""
         if jnp.issubdtype(dtype, jnp.complexfloating):
@@ -149,12 +118,14 @@ class Recipe:
             fill = jnp.zeros((), coefficients.dtype)
         if any(mode == "constant" for *_, mode in self.margins):
             coords = self._cut_at_the_samples(coords, fill)
-        values = evaluate(coefficients, coords, fill, plan=self.plan, batch=batch)
+        values = sample_coefficients(
+            coefficients, coords, fill, plan=self.plan, batch=batch
+        )
         return values.astype(dtype)
 
     def _cut_at_the_samples(self, coords: jax.Array, fill: jax.Array) -> jax.Array:
         """Nothing blends with a fill that is not finite, so it starts at the edge."""
-        bounds = [(-math.inf, math.inf)] * (self.plan.slabs > 0) + [
+        bounds = [(-math.inf, math.inf)] * (self.plan.slices > 0) + [
             (0, axis.size - 1 - 2 * (first + second))
             if mode == "constant"
             else (-math.inf, math.inf)
@@ -170,7 +141,7 @@ class Recipe:
         return jnp.where(is_cut, jnp.finfo(coords.dtype).max, coords)
 
 
-def make_recipe(
+def make_pipeline(
     where: str,
     splines: Sequence[BSpline],
     sizes: Sequence[int],
@@ -179,8 +150,9 @@ def make_recipe(
     filtered: bool,
     backend: str,
     channels: int = 1,
-    slabs: int = 0,
-) -> Recipe:
+    slices: int = 0,
+    fixed_fill: str = "",
+) -> Pipeline:
     """Plan a spline. The extrapolations may include SciPy's "nearest" and "wrap"."""
     finished, filtering, margins = [], [], []
     for spline, size, mode in zip(splines, sizes, extrapolations, strict=True):
@@ -201,12 +173,8 @@ def make_recipe(
         )
         finished.append(dataclasses.replace(axis, affine=(first + second, 1, 0)))
         margins.append((first, second, "constant" if blends else "edge"))
-    plan = make_plan(where, finished, backend, channels, slabs)
-    return Recipe(
+    plan = make_plan(where, finished, backend, channels, slices)
+    plan = dataclasses.replace(plan, fixed_fill=plan.fixed_fill or fixed_fill)
+    return Pipeline(
         plan, Plan(tuple(filtering), backend) if filtered else None, tuple(margins)
     )
-
-
-def checked_extrapolations(where: str, modes: Sequence[Any]) -> list[str]:
-    """Check the extrapolations that a user gives."""
-    return [choice(where, "extrapolate", mode, EXTRAPOLATIONS) for mode in modes]

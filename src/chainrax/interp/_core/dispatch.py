@@ -10,13 +10,16 @@ from jax.interpreters import ad, mlir
 
 from chainrax._support.jax_internals import auto_sharded, vary, varying_axes
 from chainrax._support.leaves import replaced
-from chainrax.interp import _native
+from chainrax.interp._backends import native
 
 Implementation = Callable[..., list[jax.Array]]
 
 
 def define(
-    name: str, xla: Implementation, native: Implementation, types: Callable[..., Any]
+    name: str,
+    by_xla: Implementation,
+    by_kernel: Implementation,
+    types: Callable[..., Any],
 ) -> core.Primitive:
     """A primitive with several results. Its parameter `plan` picks the back end."""
     primitive = core.Primitive(name)
@@ -38,9 +41,9 @@ def define(
                 'backend="native" runs only on a CPU, but this program is for another '
                 'device. Use backend="auto".'
             )
-        is_native = on_cpu and plan.backend != "xla" and not _native.obstacle(plan)
+        is_native = on_cpu and plan.backend != "xla" and not native.obstacle(plan)
         is_native &= all(aval.size != 0 for aval in ctx.avals_in)
-        function = automatic(native if is_native else xla, ctx.avals_out, params)
+        function = automatic(by_kernel if is_native else by_xla, ctx.avals_out, params)
         return mlir.lower_fun(function, multiple_results=True)(ctx, *operands)
 
     primitive.def_impl(evaluate)

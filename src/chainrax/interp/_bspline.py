@@ -1,13 +1,11 @@
 """The choices that a user makes for each axis, and their checking."""
 
 import dataclasses
-from typing import Any
 
 from chainrax._support.validation import choice
-from chainrax.interp._axis import Axis, Ends
+from chainrax.interp._core.basis import Ends
+from chainrax.interp._core.plan import Axis
 
-BACKENDS = ("auto", "native", "xla")
-EXTRAPOLATIONS = ("fill", "blend", "flat", "line", "periodic", "reflect")
 _BOUNDARIES = ("flat", "line", "free", "periodic", "reflect")
 
 # The factors of c[-1], c[0], ... in the equation at an end.
@@ -73,7 +71,7 @@ class BSpline:
         object.__setattr__(self, "boundary", boundary)
 
 
-def make_spline(where: str, degree: Any, boundary: Any, grid: Any) -> BSpline:
+def make_spline(where: str, degree: int, boundary: str | None, grid: str) -> BSpline:
     """A `BSpline` whose errors name the function that the user called."""
     try:
         return BSpline(degree, boundary=boundary, grid=grid)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +11,56 @@ from jax.extend import core
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
-from chainrax.interp._axis import Plan, pieces
-from chainrax.interp._library import PREFILTER, PULLBACK, VALUE, backend_info
+from chainrax.interp._backends.loader import PREFILTER, PULLBACK, VALUE, backend_info
+from chainrax.interp._core.basis import coefficient, polynomials
+from chainrax.interp._core.filters import Filter
+from chainrax.interp._core.plan import Axis, Plan
 
 _EXTRAPOLATIONS = ("fill", "flat", "line", "periodic", "reflect", "wrap")
+
+
+class Pieces(NamedTuple):
+    """The polynomial weights of an axis.
+
+    Attributes:
+        wraps: Whether a window may run off the end and go on at index 0.
+        first_inner: The first anchor whose window needs no folding.
+        last_inner: The last such anchor.
+        table: `table[piece, tap, power]`. Piece 0 serves all inner anchors; the
+            other anchors follow in ascending order.
+    """
+
+    wraps: bool
+    first_inner: int
+    last_inner: int
+    table: np.ndarray
+
+
+@functools.lru_cache(maxsize=1024)
+def pieces(axis: Axis, width: int) -> Pieces:
+    """Fold the ends of `axis` into the weights of the pieces that reach past them.
+
+    The kernel has one `width` for all axes, and gets a shorter axis padded with zeros.
+    """
+    wraps = axis.ends == "periodic" and axis.size >= width
+    low, high = axis.anchors
+    first, last = axis.lead, axis.size - width + axis.lead
+    if wraps:
+        first, last = low, high
+    elif last < first or last < low:
+        first, last = high + 1, high
+    first, last = max(first, low), min(last, high)
+
+    basis = polynomials(axis.basis)
+    outer = [*range(low, first), *range(last + 1, high + 1)]
+    table = np.zeros((1 + len(outer), width, width))
+    table[0, : len(basis), : len(basis)] = basis
+    for piece, anchor in enumerate(outer, start=1):
+        start = min(max(anchor - axis.lead, 0), max(axis.size - width, 0))
+        for index, weight in enumerate(basis, start=anchor - axis.lead):
+            for source, factor in coefficient(axis.ends, axis.size, index).items():
+                table[piece, source - start, : len(basis)] += factor * weight
+    return Pieces(wraps, first, last, table)
 
 
 def obstacle(plan: Plan) -> str:
@@ -34,12 +80,12 @@ def _width(plan: Plan) -> int:
 def _encode(plan: Plan) -> tuple[float, ...]:
     """The layout that `Decode` in handlers.cc reads."""
     width = _width(plan)
-    numbers: list[Any] = [len(plan.axes), width, plan.slabs, plan.reverse]
+    numbers: list[Any] = [len(plan.axes), width, plan.slices, plan.reverse]
     for axis in plan.axes:
         wraps, first, last, table = pieces(axis, width)
         numbers += [max(axis.size, width), axis.lead, *axis.anchors, first, last]
         numbers += [_EXTRAPOLATIONS.index(axis.extrapolate), axis.rounds, wraps]
-        numbers += [axis.tie == "still", *axis.domain, *axis.affine]
+        numbers += [axis.tie == "level_ends", *axis.domain, *axis.affine]
         numbers += [len(table), *table.ravel()]
     return tuple(map(float, numbers))
 
@@ -55,7 +101,7 @@ def _padded(plan: Plan, data: jax.Array) -> jax.Array:
 def value(
     data: jax.Array, coords: jax.Array, fill: jax.Array, *, plan: Plan, batch: int
 ) -> list[jax.Array]:
-    """See `_xla.value`."""
+    """See `xla.value`."""
     shape = (*coords.shape[:-1], data.shape[-1])
     operands = _padded(plan, data), coords, plan.fill(fill)
     return _call(VALUE, operands, [shape], _encode(plan), batch)
@@ -70,7 +116,7 @@ def pullback(
     batch: int,
     wanted: tuple[bool, bool],
 ) -> list[jax.Array]:
-    """See `_xla.pullback`."""
+    """See `xla.pullback`."""
     operands = _padded(plan, data), coords, cotangent
     shapes = [
         operand.shape if flag else (*data.shape[:batch], 0)
@@ -82,7 +128,7 @@ def pullback(
     return [result for result, flag in zip(results, wanted, strict=True) if flag]
 
 
-def prefilter(data: jax.Array, factors: Any, axis: int, batch: int) -> jax.Array:
+def prefilter(data: jax.Array, factors: Filter, axis: int, batch: int) -> jax.Array:
     """Apply a `Filter` along a negative `axis`."""
     (pole,), read, write = factors.poles, factors.read, factors.write
     numbers = (-axis, *read.shape, pole, (1 - pole) ** 2, *read.flat, *write.flat)

@@ -12,8 +12,9 @@ import numpy as np
 from jax import lax
 
 from chainrax._support.leaves import total
-from chainrax.interp._axis import Axis, Plan, coefficient
-from chainrax.interp._weights import locate, taps_of, weights
+from chainrax.interp._backends.xla_weights import locate, taps_of, weights
+from chainrax.interp._core.basis import coefficient
+from chainrax.interp._core.plan import Axis, Plan
 
 _TRUSTED = "promise_in_bounds"
 
@@ -35,13 +36,13 @@ def _extend_axis(data: jax.Array, dim: int, axis: Axis) -> jax.Array:
 
 
 def _extend(plan: Plan, data: jax.Array) -> jax.Array:
-    for dim, axis in enumerate(plan.axes, start=int(plan.slabs > 0)):
+    for dim, axis in enumerate(plan.axes, start=int(plan.slices > 0)):
         data = _extend_axis(data, dim, axis)
     return data
 
 
 def _window(plan: Plan) -> tuple[int, ...]:
-    return (*[1] * (plan.slabs > 0), *(axis.width for axis in plan.axes))
+    return (*[1] * (plan.slices > 0), *(axis.width for axis in plan.axes))
 
 
 def _unrolls(plan: Plan) -> bool:
@@ -57,7 +58,7 @@ def _indices(
     shape = extended.shape[:-1]
     strides = [math.prod(shape[k + 1 :]) for k in range(len(shape))]
     base = total(start * stride for start, stride in zip(starts, strides, strict=True))
-    taps, steps = taps_of(plan), strides[plan.slabs > 0 :]
+    taps, steps = taps_of(plan), strides[plan.slices > 0 :]
     return base, [sum(map(operator.mul, tap, steps)) for tap in taps]
 
 
@@ -82,11 +83,11 @@ def _weighted(
 def _value(
     plan: Plan, data: jax.Array, coords: jax.Array, fill: jax.Array
 ) -> jax.Array:
-    places, starts, lost = locate(plan, coords)
+    places, starts, filled = locate(plan, coords)
     values = _weighted(
         plan, data, starts, weights(plan, places, unrolled=_unrolls(plan))
     )
-    return jnp.where(lost[:, None], plan.fill(fill), values)
+    return jnp.where(filled[:, None], plan.fill(fill), values)
 
 
 def _slope(
@@ -97,7 +98,7 @@ def _slope(
     def weights_at(coords: jax.Array) -> list[jax.Array]:
         return weights(plan, locate(plan, coords)[0], unrolled=_unrolls(plan))
 
-    _, starts, lost = locate(plan, coords)
+    _, starts, filled = locate(plan, coords)
     # No start is negative, so this changes none. It keeps XLA from seeing that the
     # passes read the same taps, which it would then store, and not fuse.
     starts[-1] = jnp.maximum(starts[-1], -1 - column)
@@ -108,16 +109,18 @@ def _slope(
         plan, data, starts, jax.jvp(weights_at, (coords,), (along,))[1]
     )
     # The selection also keeps the sum from pulling the products off their gathers.
-    return jnp.where(lost[:, None], 0, terms).sum(axis=1)
+    return jnp.where(filled[:, None], 0, terms).sum(axis=1)
 
 
 def _data_gradient(
     plan: Plan, data: jax.Array, coords: jax.Array, cotangent: jax.Array
 ) -> jax.Array:
-    places, starts, lost = locate(plan, coords)
+    places, starts, filled = locate(plan, coords)
     extended, fold = jax.vjp(functools.partial(_extend, plan), data)
     window, (weight,) = _window(plan), weights(plan, places, unrolled=False)
-    updates = jnp.where(lost[:, None, None], 0, weight[..., None] * cotangent[:, None])
+    updates = jnp.where(
+        filled[:, None, None], 0, weight[..., None] * cotangent[:, None]
+    )
     dims = tuple(range(len(window)))
     sums = lax.scatter_add(
         jnp.zeros_like(extended),
@@ -175,6 +178,6 @@ def pullback(
     return _over_batch(one, batch)(data, coords, cotangent)
 
 
-def lost_points(plan: Plan, coords: jax.Array) -> jax.Array:
+def filled_points(plan: Plan, coords: jax.Array) -> jax.Array:
     """Which points take the fill."""
     return locate(plan, _rows(coords))[2].reshape(coords.shape[:-1])

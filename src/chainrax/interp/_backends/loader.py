@@ -63,7 +63,7 @@ def backend_info() -> BackendInfo:
 def _find() -> Path | None:
     if override := os.environ.get("CHAINRAX_KERNEL"):
         return Path(override)
-    places = [Path(__file__).parents[2] / _FILE]
+    places = [Path(__file__).parents[3] / _FILE]
     # An editable install keeps what was built apart from the source.
     for distribution in importlib.metadata.distributions(name="chainrax"):
         places.append(Path(str(distribution.locate_file(_FILE))))

@@ -1,0 +1,1 @@
+"""The two ways to run a plan: the C++ kernel, and XLA operations."""
