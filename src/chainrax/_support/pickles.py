@@ -7,7 +7,15 @@ import types
 
 # The private names that pickles of version 0.1.0 hold, where they have moved since:
 # "old.module:name": "new.module:name", both below `chainrax`.
-MOVED: dict[str, str] = {}
+MOVED: dict[str, str] = {
+    "interp._axis:Axis": "interp._interpolate:Stored",
+    "interp._axis:Plan": "interp._interpolate:Stored",
+    "interp._library:BackendInfo": "interp._backends.loader:BackendInfo",
+    "interp._library:backend_info": "interp:backend_info",
+    "interp._spec:BSpline": "interp:BSpline",
+    "interp._spec:NoInterp": "interp:NoInterp",
+    "interp._spline:Recipe": "interp._interpolate:Recipe",
+}
 
 
 def publish(package: str) -> None:
