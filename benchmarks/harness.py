@@ -16,20 +16,30 @@ import numpy as np
 from rich.console import Console
 from rich.table import Table
 
+CALLS_IN_FLIGHT = 20
+
 
 @dataclasses.dataclass
 class Contender:
-    """One way to do a job. `run` returns only when its result is ready."""
+    """One way to do a job. `run` starts it, and `wait` blocks on its result."""
 
     run: Callable[[], Any]
     compile_s: float | None = None
     scratch_mb: float | None = None
+    wait: Callable[[Any], Any] = jax.block_until_ready
 
 
-def parse(description: str | None) -> argparse.Namespace:
-    """Read the common options, and make the chosen device JAX's default."""
+def parse(
+    description: str | None, *switches: tuple[str, str], device: str = "cpu"
+) -> argparse.Namespace:
+    """Read the options, and make the chosen device JAX's default.
+
+    `switches` are a script's own, each as a flag and its help.
+    """
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--device", choices=["cpu", "gpu"], default="cpu")
+    for flag, text in switches:
+        parser.add_argument(flag, action="store_true", help=text)
+    parser.add_argument("--device", choices=["cpu", "gpu"], default=device)
     parser.add_argument("--out", type=Path, default=Path("out/benchmarks"))
     parser.add_argument("--repeats", type=int, default=15)
     parser.add_argument(
@@ -41,10 +51,12 @@ def parse(description: str | None) -> argparse.Namespace:
     # PyTorch shares the card.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     try:
-        device = jax.devices(options.device)[0]
+        chosen = jax.devices(options.device)[0]
     except RuntimeError:
         parser.error("JAX finds no GPU. Install chainrax[cuda], or use --device cpu.")
-    jax.config.update("jax_default_device", device)
+    jax.config.update("jax_default_device", chosen)
+    if options.device == "gpu":  # No TF32 here, nor in `load_torch`.
+        jax.config.update("jax_default_matmul_precision", "highest")
     return options
 
 
@@ -57,8 +69,13 @@ def load_torch(device: str) -> tuple[Any, str]:
     if torch is None or (device == "gpu" and not torch.cuda.is_available()):
         print(f"PyTorch is not installed for the {device}, so it is left out.")
         return None, device
-    torch.backends.cudnn.allow_tf32 = False
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
     return torch, "cuda" if device == "gpu" else "cpu"
+
+
+def in_torch(torch: Any, device: str, run: Callable[[], Any]) -> Contender:
+    """A job of PyTorch's, which on a card returns before its work is done."""
+    return Contender(run, wait=lambda _: getattr(torch, device).synchronize())
 
 
 def compiled(function: Callable[..., Any], *args: Any) -> Contender:
@@ -69,7 +86,7 @@ def compiled(function: Callable[..., Any], *args: Any) -> Contender:
     seconds = time.perf_counter() - start
     memory = program.memory_analysis()
     return Contender(
-        lambda: jax.block_until_ready(program(*args)),
+        lambda: program(*args),
         seconds,
         memory.temp_size_in_bytes / 1e6 if memory else None,
     )
@@ -87,21 +104,29 @@ def confirm(label: str, actual: Any, expected: Any, rtol: float = 1e-3) -> None:
 def _warm(contender: Contender) -> None:
     until = time.perf_counter() + 0.05
     while time.perf_counter() < until:
-        contender.run()
+        contender.wait(contender.run())
 
 
 def measure(
-    case: str, contenders: Mapping[str, Contender], repeats: int
+    case: str, contenders: Mapping[str, Contender], repeats: int, calls: int = 0
 ) -> list[dict[str, Any]]:
-    """Median times, taken in turns. Ratios are to the first contender."""
+    """Median times of a call, taken in turns. Ratios are to the first contender.
+
+    Each timing starts `calls` of them before it waits. The default is one on a CPU,
+    and on a card enough that launching one overlaps with running another.
+    """
+    on_cpu = jax.config.jax_default_device.platform == "cpu"
+    calls = calls or (1 if on_cpu else CALLS_IN_FLIGHT)
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(repeats):
         for name, contender in contenders.items():
             # The last contender's threads spin for a while before they sleep.
             _warm(contender)
             start = time.perf_counter()
-            contender.run()
-            times[name].append(time.perf_counter() - start)
+            for _ in range(calls - 1):
+                contender.run()
+            contender.wait(contender.run())
+            times[name].append((time.perf_counter() - start) / calls)
     medians = {name: statistics.median(values) for name, values in times.items()}
     first = next(iter(medians.values()))
     return [
@@ -157,26 +182,32 @@ def _plot(rows: Sequence[dict[str, Any]], title: str, path: Path) -> None:
     figure.savefig(path)
 
 
+def show(title: str, rows: Sequence[dict[str, Any]]) -> None:
+    """Print rows as a table."""
+    table = Table(*rows[0], title=title)
+    for row in rows:
+        table.add_row(*map(_text, row.values()))
+    Console(markup=False, width=max(Console().width, 110)).print(table)
+
+
 def report(
     name: str,
     options: argparse.Namespace,
     rows: Sequence[dict[str, Any]],
     summary: Mapping[str, Any] | None = None,
+    **tables: Sequence[dict[str, Any]],
 ) -> None:
-    """Print a table, and write it as JSON and as a plot."""
+    """Print the times and any other tables, and write them as JSON and as a plot."""
     if not rows:
         raise SystemExit(f"No case has {options.k!r} in its name.")
 
     about = f"{_hardware(options.device)}, JAX {jax.__version__}"
-    table = Table(*rows[0], title=f"{name} ({about})")
-    for row in rows:
-        table.add_row(*map(_text, row.values()))
-    console = Console(markup=False, width=max(Console().width, 110))
-    console.print(table)
+    for title, table in {**tables, f"{name} ({about})": rows}.items():
+        show(title, table)
     for key, value in (summary or {}).items():
-        console.print(f"{key}: {_text(value)}")
+        print(f"{key}: {_text(value)}")
 
     options.out.mkdir(parents=True, exist_ok=True)
-    content = {"about": about, "rows": rows, "summary": summary}
+    content = {"about": about, "rows": rows, "summary": summary, **tables}
     (options.out / f"{name}.json").write_text(json.dumps(content, indent=1))
     _plot(rows, about, options.out / f"{name}.png")

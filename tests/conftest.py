@@ -7,15 +7,20 @@ import hypothesis
 import jax
 import pytest
 
+# The suite spends its time compiling small programs, so it does that hastily.
+if not os.environ.get("CHAINRAX_OPTIMIZE"):
+    jax.config.update("jax_disable_most_optimizations", True)
+    if jax.__version_info__ < (0, 11):
+        # XLA's older code generator takes half as long. An unknown flag would abort.
+        os.environ["XLA_FLAGS"] = (
+            "--xla_cpu_use_fusion_emitters=false "
+            f"--xla_cpu_parallel_codegen_split_count=1 {os.getenv('XLA_FLAGS', '')}"
+        )
 jax.config.update("jax_num_cpu_devices", 4)
-# The suite spends its time compiling small programs.
-jax.config.update("jax_disable_most_optimizations", True)
-if jax.__version_info__ < (0, 11):
-    # XLA's older code generator takes half as long. An unknown flag would abort.
-    _flags = (
-        "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
-    )
-    os.environ["XLA_FLAGS"] = f"{_flags} {os.environ.get('XLA_FLAGS', '')}"
+# On a GPU, each worker would reserve 75% of the card, and products would round to TF32.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+if jax.default_backend() != "cpu":
+    jax.config.update("jax_default_matmul_precision", "highest")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 

@@ -5,7 +5,7 @@ that has chainrax installed, and that must not import JAX.
 """
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from chainrax import check, interp, layers, regularizers, rules  # noqa: F401
@@ -96,7 +96,7 @@ __all__ = [
 _SUBPACKAGES = ("check", "interp", "layers", "regularizers", "rules")
 
 
-def __getattr__(name: str) -> Any:
+def _load(name: str) -> object:
     if name in _SUBPACKAGES:
         return importlib.import_module(f"chainrax.{name}")
     if name not in __all__:
@@ -106,6 +106,10 @@ def __getattr__(name: str) -> Any:
         home = importlib.import_module("chainrax.rules")
     globals()[name] = getattr(home, name)
     return globals()[name]
+
+
+if not TYPE_CHECKING:  # A type checker would take it to mean that every name exists.
+    __getattr__ = _load
 
 
 def __dir__() -> list[str]:
