@@ -1,24 +1,40 @@
 """Tangent types, projection, and rules that work under any transform."""
 
-from chainrax.rules._autodiff import frule, frule_via_ad, rrule, rrule_via_ad
+from chainrax._support.pickles import publish
 from chainrax.rules._custom_rule import CustomRule, custom_rule
+from chainrax.rules._differentiate import (
+    frule,
+    frule_via_ad,
+    gradient,
+    rrule,
+    rrule_via_ad,
+)
 from chainrax.rules._errors import RuleError
-from chainrax.rules._explain import explain
-from chainrax.rules._explanation import Explanation
-from chainrax.rules._gradient import gradient
-from chainrax.rules._helpers import ignore_derivatives, non_differentiable, scalar_rule
-from chainrax.rules._hooks import hook, show_gradient
-from chainrax.rules._markers import NoTangent, Thunk, ZeroTangent, not_implemented
-from chainrax.rules._modes import strict
-from chainrax.rules._projection import canonicalize, unbroadcast, zero_tangent
-from chainrax.rules._projectors import (
+from chainrax.rules._explain.api import explain
+from chainrax.rules._explain.report import Explanation
+from chainrax.rules._hooks import (
+    hook,
+    ignore_derivatives,
+    non_differentiable,
+    show_gradient,
+)
+from chainrax.rules._scalar_rule import scalar_rule
+from chainrax.rules._settings import strict
+from chainrax.rules._tangents.markers import (
+    NoTangent,
+    Thunk,
+    ZeroTangent,
+    not_implemented,
+)
+from chainrax.rules._tangents.projection import canonicalize, unbroadcast, zero_tangent
+from chainrax.rules._tangents.projectors import (
     Diagonal,
     Masked,
     ProjectTo,
     Symmetric,
     Triangular,
 )
-from chainrax.rules._tangent import Tangent, dot
+from chainrax.rules._tangents.tangent import Tangent, dot
 
 __all__ = [
     "CustomRule",
@@ -52,3 +68,6 @@ __all__ = [
     "unbroadcast",
     "zero_tangent",
 ]
+
+publish(__name__)
+RuleError.__module__ = "chainrax"  # as tracebacks should name it

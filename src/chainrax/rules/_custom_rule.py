@@ -8,16 +8,22 @@ from typing import Any, Generic, ParamSpec, Self, TypeVar, overload
 
 import jax
 
-from chainrax._support.jax_internals import is_tracer, vary, varying_axes
-from chainrax._support.leaves import is_differentiable, split
+from chainrax._support.jax_internals import (
+    MeshAxes,
+    is_tracer,
+    refuses_forward_mode,
+    refuses_symbolic_zeros,
+    vary,
+    varying_axes,
+)
+from chainrax._support.leaves import PyTree, is_differentiable, split
 from chainrax._support.paths import Patterns
 from chainrax._support.validation import require_function
-from chainrax.rules import _modes
-from chainrax.rules._call import Call, guard_closure, with_jax_arrays
 from chainrax.rules._dispatch import RuleTable
 from chainrax.rules._errors import RuleError
-from chainrax.rules._forward import apply_forward
-from chainrax.rules._reverse import apply_reverse
+from chainrax.rules._lowering.call import Call, Output, guard_closure, with_jax_arrays
+from chainrax.rules._lowering.custom_jvp import as_custom_jvp
+from chainrax.rules._lowering.custom_vjp import as_custom_vjp
 from chainrax.rules._signature import Arguments, Rule, Signature
 
 P = ParamSpec("P")
@@ -147,17 +153,17 @@ class CustomRule(Generic[P, R]):
         self.examples.append(Example(make_args, dict(kwargs or {}), fixed))
         return make_args
 
-    def rrule_for(self, *args: Any, **kwargs: Any) -> Callable[..., Any] | None:
+    def rrule_for(self, *args: PyTree, **kwargs: Any) -> Callable[..., Any] | None:
         """The rrule, as it was written, that applies to these arguments, or None."""
         rule = self._rrules.find(self._sort(args, kwargs).args)
         return rule and rule.function
 
-    def frule_for(self, *args: Any, **kwargs: Any) -> Callable[..., Any] | None:
+    def frule_for(self, *args: PyTree, **kwargs: Any) -> Callable[..., Any] | None:
         """The frule, as it was written, that applies to these arguments, or None."""
         rule = self._frules.find(self._sort(args, kwargs).args)
         return rule and rule.function
 
-    def _sort(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+    def _sort(self, args: tuple[PyTree, ...], kwargs: dict[str, Any]) -> Arguments:
         return self._signature.sort(self.__name__, args, kwargs)
 
     @overload
@@ -191,49 +197,51 @@ class CustomRule(Generic[P, R]):
         try:
             return self._apply(call, rrule, frule, tracers)
         except TypeError as error:
-            if "forward-mode autodiff" not in str(error) or frule or self.forward:
+            if not refuses_forward_mode(error) or frule or self.forward:
                 raise
             raise RuleError(
                 f"{call.name} has only an rrule, so it has no forward-mode derivative. "
                 f"Use @custom_rule(forward=True), or write {call.name}.def_frule."
             ) from None
-        finally:
-            call.returned = True
 
     def _apply(
-        self, call: Call, rrule: Rule | None, frule: Rule | None, tracers: list[Any]
+        self,
+        call: Call,
+        rrule: Rule | None,
+        frule: Rule | None,
+        tracers: list[jax.Array],
     ) -> Any:
-        operands = call.prepare(tracers)
+        call, operands = call.traced(tracers)
         if rrule is not None and (axes := _mixed_axes(call)):
             tracers = [vary(x, axes) if is_differentiable(x) else x for x in tracers]
-            operands = call.prepare(tracers)
+            call, operands = call.traced(tracers)
 
-        def run(operands: list[Any]) -> list[Any]:
+        def run(operands: list[jax.Array]) -> Output:
             try:
                 if rrule is not None and frule is None and not self.forward:
-                    return apply_reverse(call, rrule, operands)
-                return apply_forward(call, rrule, frule, operands)
+                    return as_custom_vjp(call, rrule, operands)
+                return as_custom_jvp(call, rrule, frule, operands)
             except NotImplementedError as error:
                 # Eager shard_map refuses symbolic zeros. A call gets that far only
                 # if nothing differentiates it.
-                if "symbolic_zeros support with shard_map" not in str(error):
+                if not refuses_symbolic_zeros(error):
                     raise
                 return call.plain()(*operands)
 
-        observer = _modes.observer.value
+        observer = call.observer
         with jax.named_scope(call.name):
-            values = observer.watch(call, run, operands) if observer else run(operands)
-        assert call.outputs is not None
-        return call.outputs.fill(values)
+            output = observer.watch(call, run, operands) if observer else run(operands)
+        return output.value()
 
 
-def _mixed_axes(call: Call) -> frozenset[Any]:
+def _mixed_axes(call: Call) -> MeshAxes:
     """The axes of a `shard_map` along which some float outputs vary, but not all.
 
     Summing a cotangent over those devices would count the other outputs many times,
     so the inputs are made to vary, and JAX places the sums itself.
     """
-    floats = [a for a in call.out_avals or () if a.to_ct_aval().dtype == a.dtype]
+    avals = call.body.program.out_avals if call.body else ()
+    floats = [a for a in avals if a.to_ct_aval().dtype == a.dtype]
     axes = varying_axes(floats)
     return frozenset(a for a in axes if any(a not in y.mat.varying for y in floats))
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from chainrax._support.leaves import is_differentiable
+from chainrax._support.leaves import PyTree, is_differentiable
 from chainrax.rules._signature import Rule
 
 
@@ -27,7 +27,7 @@ class RuleTable:
                 )
             self._rules[kind] = rule
 
-    def find(self, args: tuple[Any, ...]) -> Rule | None:
+    def find(self, args: tuple[PyTree, ...]) -> Rule | None:
         """The rule of the most specific class that the first argument belongs to."""
         first = args[0] if args else None
         # A transform turns floats and NumPy arrays into JAX arrays; the rule must not

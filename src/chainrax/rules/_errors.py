@@ -22,8 +22,6 @@ class RuleError(TypeError, ValueError):
         primal['w']
     """
 
-    __module__ = "chainrax"  # as tracebacks should name it
-
     def __init__(self, message: str, *, path: str = "") -> None:
         super().__init__(message)
         self.path = path

@@ -1,20 +1,23 @@
-"""Seeing and changing a cotangent on its way back."""
+"""Seeing, changing and stopping a cotangent on its way back."""
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 import numpy as np
 
-from chainrax._support.leaves import is_differentiable
+from chainrax._support.jax_internals import is_tracer
+from chainrax._support.leaves import PyTree, is_differentiable, split
 from chainrax._support.messages import describe, name_of
 from chainrax._support.paths import leaf_paths
 from chainrax._support.validation import require_function
 from chainrax.rules._custom_rule import CustomRule
-from chainrax.rules._explanation import norm
+from chainrax.rules._explain.report import norm
 
 Tree = TypeVar("Tree")
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
 def _identity(name: str, backward: Callable[[Any], Any]) -> Callable[[Tree], Tree]:
@@ -79,3 +82,36 @@ def show_gradient(x: Tree, label: str = "gradient") -> Tree:
 def _show(name: str, cotangent: Any) -> None:
     values = np.array2string(np.asarray(cotangent), threshold=12, edgeitems=2)
     print(f"{name}: {describe(cotangent)}, norm {norm(cotangent):.4g}: {values}")
+
+
+def ignore_derivatives(x: Tree) -> Tree:
+    """`stop_gradient` for any pytree, leaving leaves that are not traced as they are.
+
+    Examples:
+        >>> import jax, chainrax as cr
+        >>> float(jax.grad(lambda x: x * cr.ignore_derivatives(x))(3.0))
+        3.0
+    """
+    tracers, skeleton = split(x, is_tracer)
+    return skeleton.fill(jax.lax.stop_gradient(tracers)) if tracers else x
+
+
+def non_differentiable(function: Callable[P, R]) -> Callable[P, R]:
+    """Give a function a zero derivative without ever differentiating its body.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp, chainrax as cr
+        >>> scale = cr.non_differentiable(jnp.abs)
+        >>> float(jax.grad(lambda x: x / scale(x))(4.0))
+        0.25
+    """
+    require_function(
+        "non_differentiable", function, "ignore_derivatives(x) for a value"
+    )
+
+    @functools.wraps(function)
+    def stopped(*args: PyTree, **kwargs: Any) -> R:
+        args, kwargs = ignore_derivatives((args, kwargs))
+        return ignore_derivatives(function(*args, **kwargs))
+
+    return stopped

@@ -4,6 +4,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from chainrax._support.leaves import PyTree
+
 _POSITIONAL = (
     inspect.Parameter.POSITIONAL_ONLY,
     inspect.Parameter.POSITIONAL_OR_KEYWORD,
@@ -20,7 +22,7 @@ class Arguments(NamedTuple):
         given: How many arguments came by position.
     """
 
-    args: tuple[Any, ...]
+    args: tuple[PyTree, ...]
     options: dict[str, Any]
     given: int
 
@@ -44,7 +46,7 @@ class Signature:
         self.has_options = self.has_varkw or inspect.Parameter.KEYWORD_ONLY in kinds
 
     def sort(
-        self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, name: str, args: tuple[PyTree, ...], kwargs: dict[str, Any]
     ) -> Arguments:
         """Sort the arguments of a call to this function."""
         if not kwargs and not self.has_options and len(args) == len(self.positional):

@@ -5,17 +5,27 @@ from typing import Any
 
 import jax
 
-from chainrax._support.jax_internals import is_tracer, varying_axes
+from chainrax._support.jax_internals import (
+    NEEDS_VALUES,
+    is_staging,
+    is_tracer,
+    varying_axes,
+)
 from chainrax._support.leaves import is_differentiable, is_numeric
 from chainrax._support.messages import describe
-from chainrax.rules._call import Call
 from chainrax.rules._errors import RuleError, inside_rule
-from chainrax.rules._markers import NoTangent, NotImplementedTangent, is_zero
-from chainrax.rules._placement import place
-from chainrax.rules._projection import cast, check_shape, checked_leaves, missing_error
+from chainrax.rules._lowering.call import Call
+from chainrax.rules._lowering.program import stage, with_strong_zeros
 from chainrax.rules._signature import Arguments, Rule, Signature
-from chainrax.rules._staging import NEEDS_VALUES, is_staging, stage, with_strong_zeros
-from chainrax.rules._structure import Alignment
+from chainrax.rules._tangents.markers import NoTangent, NotImplementedTangent, is_zero
+from chainrax.rules._tangents.matching import Matching
+from chainrax.rules._tangents.projection import (
+    cast,
+    check_shape,
+    checked_leaves,
+    missing_error,
+    place,
+)
 
 Pull = Callable[[Sequence[Any], Sequence[Any]], list[Any]]
 """Maps residuals, and a cotangent for each float output, to one for each operand.
@@ -99,28 +109,28 @@ def _refuse_misplaced(
             )
 
 
-def align_arguments(
+def match_arguments(
     name: str, args: Sequence[Any], tangents: Sequence[Any], wanted: list[bool] | None
-) -> Alignment:
+) -> Matching:
     """Match one tangent per argument to the leaves of all arguments."""
-    aligned = Alignment(name, wanted)
+    matched = Matching(name, wanted)
     for index, (arg, tangent) in enumerate(zip(args, tangents, strict=True)):
         path = f"args[{index}]"
         if is_numeric(arg) and not is_differentiable(arg) and is_numeric(tangent):
             # One rule serves f(x, 2.0) and f(x, 2), so an integer's tangent is dropped.
             if not is_zero(tangent):
-                check_shape(aligned, arg, tangent, path)
+                check_shape(matched, arg, tangent, path)
             tangent = NoTangent()
-        aligned.add(arg, tangent, path)
-    return aligned
+        matched.add(arg, tangent, path)
+    return matched
 
 
-class Forward:
+class RruleRun:
     """The forward part of an rrule, run on operands.
 
     Attributes:
-        values: The flat value.
-        avals: The cotangent type of each float among them.
+        output: The value.
+        avals: The cotangent type of each float in it.
         selects: Whether the pullback depends on which operands are differentiated.
             Known once it has been captured.
     """
@@ -129,7 +139,7 @@ class Forward:
         self,
         call: Call,
         rule: Rule,
-        operands: Sequence[Any],
+        operands: Sequence[jax.Array],
         perturbed: Sequence[bool],
         *,
         keep_missing: bool = False,
@@ -142,15 +152,15 @@ class Forward:
             value, self._pullback = run_rrule(
                 call.name, call.signature, rule, self._arguments
             )
-        self.values = call.flatten_value(value, "rrule")
-        floats = filter(is_differentiable, self.values)
+        self.output = call.checked_output(value, "rrule")
+        floats = filter(is_differentiable, self.output.arrays)
         self.avals = [jax.typeof(value).to_ct_aval() for value in floats]
         self.selects = rule.selective
 
     def capture(self) -> tuple[Pull, list[Any]]:
         """The pullback as a function that holds no tracer, and its residuals."""
         if (
-            not any(map(is_tracer, [*self._operands, *self.values]))
+            not any(map(is_tracer, [*self._operands, *self.output.arrays]))
             and not is_staging()
         ):
             return self.pull_directly, []
@@ -169,12 +179,11 @@ class Forward:
 
     def _pull(self, *cotangents: Any) -> list[Any]:
         call, args = self._call, self._arguments.args
-        assert call.outputs is not None
         remaining = iter(cotangents)
-        dy = call.outputs.fill(
+        dy = self.output.rest.fill(
             [
                 next(remaining) if is_differentiable(x) else NoTangent()
-                for x in self.values
+                for x in self.output.arrays
             ],
             rest=NoTangent(),
         )
@@ -189,24 +198,24 @@ class Forward:
             tangents = one_per_argument(
                 call.name, call.signature, self._arguments, result, by_argument
             )
-            aligned = align_arguments(call.name, args, tangents, self._wanted)
-            self.selects |= aligned.delayed
-            return self._finish(aligned)
+            matched = match_arguments(call.name, args, tangents, self._wanted)
+            self.selects |= matched.delayed
+            return self._finish(matched)
 
-    def _finish(self, aligned: Alignment) -> list[Any]:
-        call, parts = self._call, checked_leaves(aligned)
+    def _finish(self, matched: Matching) -> list[Any]:
+        call, parts = self._call, checked_leaves(matched)
         summable = varying_axes(self.avals)
         finished: list[Any] = [None] * len(self._operands)
         for operand, leaf in enumerate(call.inputs.holes):
             if leaf >= len(parts):
                 break
-            part, path, wanted = parts[leaf], aligned.paths[leaf], self._wanted[leaf]
+            part, path, wanted = parts[leaf], matched.paths[leaf], self._wanted[leaf]
             if isinstance(part, NotImplementedTangent) and wanted:
                 if not self._keep_missing:
                     raise missing_error(call.name, path, part)
                 finished[operand] = part
             if is_numeric(part):
-                primal = aligned.primals[leaf]
+                primal = matched.primals[leaf]
                 part = cast(part, primal, path, call.on_cast if wanted else None)
                 finished[operand] = place(part, primal, summable, call.name, path)
         return finished

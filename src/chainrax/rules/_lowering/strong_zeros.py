@@ -7,9 +7,15 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.interpreters import ad
 
-from chainrax._support.jax_internals import bind, interpret
+from chainrax._support.jax_internals import (
+    Equation,
+    Jaxpr,
+    bind,
+    called_jaxpr,
+    interpret,
+    zeros_of,
+)
 from chainrax._support.leaves import is_differentiable
 
 # Which inputs a value comes from, as bits.
@@ -31,7 +37,7 @@ class _Traced(NamedTuple):
 
 
 def run_with_zeros(
-    jaxpr: Any, captured: Sequence[Any], inputs: Sequence[Any]
+    jaxpr: Jaxpr, captured: Sequence[jax.Array], inputs: Sequence[Any]
 ) -> list[Any]:
     """Evaluate a jaxpr of captured arrays and then inputs, of which some are None."""
     operands = list(map(_fixed, captured))
@@ -40,23 +46,23 @@ def run_with_zeros(
     ]
     results = interpret(jaxpr, operands, _step, _fixed)
     pairs = zip(results, jaxpr.outvars, strict=True)
-    return [_settled(value, source, var) for (value, source), var in pairs]
+    return [_as_array(value, source, var) for (value, source), var in pairs]
 
 
 def _fixed(value: Any, aval: Any = None) -> _Traced:
     return _Traced(value, _FIXED)
 
 
-def _settled(value: Any, source: int, var: Any) -> Any:
+def _as_array(value: Any, source: int, var: Any) -> Any:
     """A plain array, without the NaNs that zero times infinity has made."""
     if value is _ZERO:
-        return ad.zeros_like_aval(var.aval)
+        return zeros_of(var.aval)
     if source == _UNUSED and is_differentiable(value):
         return jax.lax.select(jnp.isnan(value), jnp.zeros_like(value), value)
     return value
 
 
-def _step(eqn: Any, operands: list[_Traced]) -> list[_Traced]:
+def _step(eqn: Equation, operands: list[_Traced]) -> list[_Traced]:
     name, zero = eqn.primitive.name, [x.value is _ZERO for x in operands]
     if (
         (name in _ZERO_IF_ANY and any(zero))
@@ -65,12 +71,11 @@ def _step(eqn: Any, operands: list[_Traced]) -> list[_Traced]:
     ):
         return [_Traced(_ZERO, _UNUSED)]
     sources = [operand.source for operand in operands]
-    if name == "jit" and _UNUSED in sources:
-        inner = eqn.params["jaxpr"]
+    if _UNUSED in sources and (inner := called_jaxpr(eqn)) is not None:
         return interpret(inner, operands, _step, _fixed)
     joint = functools.reduce(operator.or_, sources, _FIXED)
     values = [
-        _settled(value, source if joint & _USED else _FIXED, var)
+        _as_array(value, source if joint & _USED else _FIXED, var)
         for (value, source), var in zip(operands, eqn.invars, strict=True)
     ]
     return [_Traced(value, joint) for value in bind(eqn, values)]

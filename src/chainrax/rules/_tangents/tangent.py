@@ -8,11 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from chainrax._support.leaves import is_differentiable, is_numeric
+from chainrax._support.leaves import Leaf, PyTree, is_differentiable, is_numeric
 from chainrax._support.messages import describe
 from chainrax.rules._errors import RuleError
-from chainrax.rules._fields import Sparse, entries_of
-from chainrax.rules._markers import (
+from chainrax.rules._tangents.markers import (
     NotImplementedTangent,
     Symbolic,
     Thunk,
@@ -20,11 +19,12 @@ from chainrax.rules._markers import (
     is_zero,
     unthunk,
 )
-from chainrax.rules._projection import add_to_primal
+from chainrax.rules._tangents.matching import TangentFields, entries_of
+from chainrax.rules._tangents.projection import add_to_primal
 
 
 @jax.tree_util.register_pytree_with_keys_class
-class Tangent(Sparse):
+class Tangent(TangentFields):
     """A sparse mirror of a structure: a field that is left out is zero.
 
     `Tangent(weight=dw)` mirrors a dataclass, a module, a dict or a NamedTuple by
@@ -82,7 +82,7 @@ class Tangent(Sparse):
     def __iter__(self) -> Iterator[Any]:
         return map(unthunk, self._entries.values())
 
-    def __add__(self, other: Any) -> Any:
+    def __add__(self, other: PyTree) -> Any:
         if isinstance(other, Symbolic):
             return _add(self, other)
         if type(other) is int and other == 0:  # how `sum` starts
@@ -106,12 +106,12 @@ class Tangent(Sparse):
     def __neg__(self) -> Any:
         return _map(operator.neg, self)
 
-    def __sub__(self, other: Any) -> Any:
+    def __sub__(self, other: PyTree) -> Any:
         if isinstance(other, NotImplementedTangent):
             other.refuse()
         return _add(self, _map(operator.neg, other))
 
-    def __rsub__(self, other: Any) -> Any:
+    def __rsub__(self, other: PyTree) -> Any:
         return -self + other
 
     __radd__ = __add__
@@ -139,8 +139,8 @@ def _from_entries(entries: dict[Any, Any]) -> Tangent:
     return tangent
 
 
-def _map(function: Callable[[Any], Any], tangent: Any) -> Any:
-    def apply(leaf: Any) -> Any:
+def _map(function: Callable[[Any], Any], tangent: PyTree) -> Any:
+    def apply(leaf: Leaf) -> Any:
         if isinstance(leaf, Thunk):
             return Thunk(lambda: _map(function, leaf()))
         is_tangent = is_numeric(leaf) or isinstance(leaf, Symbolic)
@@ -149,7 +149,7 @@ def _map(function: Callable[[Any], Any], tangent: Any) -> Any:
     return jax.tree.map(apply, tangent)
 
 
-def _paired(a: Any, b: Any, action: str) -> dict[Any, tuple[Any, Any]] | None:
+def _paired(a: PyTree, b: PyTree, action: str) -> dict[Any, tuple[Any, Any]] | None:
     """The fields of two tangents side by side, or None if both are leaves."""
     left, right = entries_of(a), entries_of(b)
     if left is None and right is None and jnp.shape(a) == jnp.shape(b):
@@ -168,7 +168,7 @@ def _styles_differ(left: Mapping[Any, Any], right: Mapping[Any, Any]) -> bool:
     return bool(left and right) and (0 in left) != (0 in right)
 
 
-def _add(a: Any, b: Any) -> Any:
+def _add(a: PyTree, b: PyTree) -> Any:
     if is_zero(a) or is_zero(b):
         return a if is_zero(b) and not isinstance(a, ZeroTangent) else b
     if isinstance(a, NotImplementedTangent) or isinstance(b, NotImplementedTangent):
@@ -182,7 +182,7 @@ def _add(a: Any, b: Any) -> Any:
     return _from_entries({name: _add(*pair) for name, pair in pairs.items()})
 
 
-def _equal(a: Any, b: Any) -> bool:
+def _equal(a: PyTree, b: PyTree) -> bool:
     a, b = unthunk(a), unthunk(b)
     if is_zero(a) or is_zero(b):
         leaves = map(unthunk, jax.tree.leaves((a, b)))
@@ -198,7 +198,7 @@ def _equal(a: Any, b: Any) -> bool:
     return all(_equal(*pair) for pair in pairs.values())
 
 
-def dot(a: Any, b: Any) -> jax.Array:
+def dot(a: PyTree, b: PyTree) -> jax.Array:
     """The inner product of two tangents: the sum of `vdot` over their leaves.
 
     Either may be a `Tangent`, a pytree, an array or a marker. Zeros are strong.
@@ -212,7 +212,7 @@ def dot(a: Any, b: Any) -> jax.Array:
         return jnp.asarray(_dot(a, b))
 
 
-def _dot(a: Any, b: Any) -> Any:
+def _dot(a: PyTree, b: PyTree) -> Any:
     if is_zero(a) or is_zero(b):
         return 0.0
     if isinstance(a, Thunk) or isinstance(b, Thunk):

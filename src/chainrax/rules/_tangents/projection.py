@@ -7,35 +7,44 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from chainrax._support.jax_internals import is_tracer
-from chainrax._support.leaves import is_differentiable, is_numeric, zeros_like
+from chainrax._support.jax_internals import (
+    MeshAxes,
+    is_tracer,
+    vary,
+)
+from chainrax._support.leaves import (
+    PyTree,
+    is_differentiable,
+    is_numeric,
+    zeros_like,
+)
 from chainrax._support.messages import describe
 from chainrax.rules._errors import MissingDerivativeError, RuleError
-from chainrax.rules._markers import (
+from chainrax.rules._tangents.markers import (
     NoTangent,
     NotImplementedTangent,
     Thunk,
     is_zero,
 )
-from chainrax.rules._structure import Alignment, zero_for
+from chainrax.rules._tangents.matching import Matching, zero_for
 
 OnCast = Callable[[str, Any, Any], None]
 """Told of each cast: the path, the tangent's dtype and the primal's."""
 
 
-def checked_leaves(aligned: Alignment) -> list[Any]:
+def checked_leaves(matched: Matching) -> list[Any]:
     """For each leaf a marker, or a tangent of the right shape that is not cast yet."""
-    leaves = zip(aligned.primals, aligned.tangents, aligned.paths, strict=True)
-    return [_check(aligned, *leaf) for leaf in leaves]
+    leaves = zip(matched.primals, matched.tangents, matched.paths, strict=True)
+    return [_check(matched, *leaf) for leaf in leaves]
 
 
-def _check(aligned: Alignment, primal: Any, tangent: Any, path: str) -> Any:
+def _check(matched: Matching, primal: PyTree, tangent: PyTree, path: str) -> Any:
     if is_zero(tangent):
         return zero_for(primal)
     if not is_differentiable(primal):
         if _may_be_dropped(primal, tangent):
             return NoTangent()
-        raise aligned.error(
+        raise matched.error(
             path,
             f"is {describe(tangent)}, but the primal is {describe(primal)}, a constant "
             "that has no derivative. Use NoTangent(), or make the primal a float.",
@@ -43,16 +52,16 @@ def _check(aligned: Alignment, primal: Any, tangent: Any, path: str) -> Any:
     if isinstance(tangent, NotImplementedTangent):
         return tangent
     if not is_numeric(tangent):
-        raise aligned.error(
+        raise matched.error(
             path,
             f"is {describe(tangent)}, but the primal is {describe(primal)}. Give an "
             "array of that shape, or ZeroTangent().",
         )
-    check_shape(aligned, primal, tangent, path)
+    check_shape(matched, primal, tangent, path)
     return tangent
 
 
-def check_shape(aligned: Alignment, primal: Any, tangent: Any, path: str) -> None:
+def check_shape(matched: Matching, primal: PyTree, tangent: PyTree, path: str) -> None:
     """Refuse a tangent of another shape: summing it silently would hide bugs."""
     expected, found = np.shape(primal), np.shape(tangent)
     if found == expected:
@@ -65,7 +74,7 @@ def check_shape(aligned: Alignment, primal: Any, tangent: Any, path: str) -> Non
         fix = "Broadcast it to that shape, or use ZeroTangent() for a zero."
     else:
         fix = "Give it that shape, and check that it was built from this very leaf."
-    raise aligned.error(
+    raise matched.error(
         path, f"has shape {found}, but the primal has shape {expected}. {fix}"
     )
 
@@ -75,7 +84,7 @@ def _broadcasts(small: tuple[int, ...], large: tuple[int, ...]) -> bool:
     return len(small) <= len(large) and all(a in (1, b) for a, b in pairs)
 
 
-def _may_be_dropped(primal: Any, tangent: Any) -> bool:
+def _may_be_dropped(primal: PyTree, tangent: PyTree) -> bool:
     """Whether the tangent of a constant is a placeholder, such as `tree.map` leaves."""
     if tangent is primal or isinstance(tangent, NotImplementedTangent):
         return True
@@ -84,7 +93,9 @@ def _may_be_dropped(primal: Any, tangent: Any) -> bool:
     return is_numeric(tangent) and not np.any(tangent)
 
 
-def cast(tangent: Any, primal: Any, path: str, on_cast: OnCast | None) -> jax.Array:
+def cast(
+    tangent: PyTree, primal: PyTree, path: str, on_cast: OnCast | None
+) -> jax.Array:
     """Give a tangent its primal's dtype. A real primal keeps the real part."""
     tangent, dtype = jnp.asarray(tangent), jax.typeof(primal).dtype
     if tangent.dtype == dtype:
@@ -93,6 +104,30 @@ def cast(tangent: Any, primal: Any, path: str, on_cast: OnCast | None) -> jax.Ar
     if on_cast and (drops_imaginary or not jax.typeof(tangent).weak_type):
         on_cast(path, tangent.dtype, dtype)
     return (tangent.real if drops_imaginary else tangent).astype(dtype)
+
+
+def place(
+    tangent: PyTree, primal: PyTree, summable: MeshAxes, where: str, path: str
+) -> Any:
+    """Sum or spread `tangent` over devices until its type is that of `primal`.
+
+    A replicated weight that met sharded data has one cotangent on each device, and
+    their sum is its gradient. `summable` holds the axes for which that is so.
+    """
+    have, want = jax.typeof(tangent), jax.typeof(primal)
+    if extra := have.mat.varying - want.mat.varying:
+        if not extra <= summable:
+            raise RuleError(
+                f"{where}: the tangent for {path} differs between the devices along "
+                f"{sorted(extra, key=str)}, but the primal does not. Combine it with "
+                "jax.lax.psum.",
+                path=path,
+            )
+        tangent = jax.lax.psum(tangent, tuple(sorted(extra, key=str)))
+    tangent = vary(tangent, want.mat.varying)
+    if want.sharding.mesh.explicit_axes and have.sharding != want.sharding:
+        return jax.sharding.reshard(tangent, want.sharding)
+    return tangent
 
 
 def missing_error(where: str, path: str, marker: NotImplementedTangent) -> RuleError:
@@ -106,26 +141,26 @@ def missing_error(where: str, path: str, marker: NotImplementedTangent) -> RuleE
 
 
 def project_leaves(
-    where: str, primal: Any, tangent: Any, root: str, *, forgiving: bool = False
+    where: str, primal: PyTree, tangent: PyTree, root: str, *, forgiving: bool = False
 ) -> list[Any]:
     """One marker or finished array for each leaf of `primal`.
 
     If `forgiving`, the tangent of an integer or a function is dropped, not refused.
     """
-    aligned = Alignment(where)
-    aligned.add(primal, tangent, root)
+    matched = Matching(where)
+    matched.add(primal, tangent, root)
     if forgiving:
-        pairs = zip(aligned.primals, aligned.tangents, strict=True)
-        aligned.tangents = [
+        pairs = zip(matched.primals, matched.tangents, strict=True)
+        matched.tangents = [
             part if is_differentiable(leaf) else None for leaf, part in pairs
         ]
     return [
         cast(part, leaf, "", None) if is_numeric(part) else part
-        for leaf, part in zip(aligned.primals, checked_leaves(aligned), strict=True)
+        for leaf, part in zip(matched.primals, checked_leaves(matched), strict=True)
     ]
 
 
-def canonicalize(primal: Any, tangent: Any) -> Any:
+def canonicalize(primal: PyTree, tangent: PyTree) -> Any:
     """Write a tangent in its primal's own structure, with every field present.
 
     Arrays take their primal's dtype and thunks are run. A float field that was left
@@ -143,7 +178,7 @@ def canonicalize(primal: Any, tangent: Any) -> Any:
     return jax.tree.unflatten(jax.tree.structure(primal), leaves)
 
 
-def zero_tangent(primal: Any) -> Any:
+def zero_tangent(primal: PyTree) -> Any:
     """Dense zeros in the structure of `primal`, and `NoTangent()` for its constants.
 
     Examples:
@@ -157,7 +192,7 @@ def zero_tangent(primal: Any) -> Any:
     )
 
 
-def add_to_primal(primal: Any, tangent: Any) -> Any:
+def add_to_primal(primal: PyTree, tangent: PyTree) -> Any:
     """Move `primal` along `tangent`."""
     leaves, treedef = jax.tree.flatten(primal)
     steps = project_leaves("primal + Tangent", primal, tangent, "primal")
@@ -169,7 +204,7 @@ def add_to_primal(primal: Any, tangent: Any) -> Any:
     )
 
 
-def unbroadcast(tangent: Any, primal: Any) -> Any:
+def unbroadcast(tangent: PyTree, primal: PyTree) -> Any:
     """Sum `tangent` over the axes along which `primal` was broadcast.
 
     Markers pass through, and a thunk stays delayed.

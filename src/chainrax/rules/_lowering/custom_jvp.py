@@ -5,39 +5,40 @@ from typing import Any
 
 import jax
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
-from jax.interpreters import ad
 
-from chainrax._support.leaves import is_differentiable
-from chainrax.rules._call import Call
+from chainrax._support.jax_internals import zeros_of
+from chainrax._support.leaves import Leaf, is_differentiable
 from chainrax.rules._errors import MissingDerivativeError
-from chainrax.rules._linear import LinearMap
-from chainrax.rules._pullback import Forward, Pull
-from chainrax.rules._pushforward import run_frule, transposed
+from chainrax.rules._lowering.call import Call, Output
+from chainrax.rules._lowering.linear_primitive import LinearMap
+from chainrax.rules._lowering.run_frule import run_frule, transposed
+from chainrax.rules._lowering.run_rrule import Pull, RruleRun
 from chainrax.rules._signature import Rule
 
 
-def apply_forward(
-    call: Call, rrule: Rule | None, frule: Rule | None, operands: list[Any]
-) -> list[Any]:
+def as_custom_jvp(
+    call: Call, rrule: Rule | None, frule: Rule | None, operands: list[jax.Array]
+) -> Output:
     """Call the function so that each mode uses its own rule, or else the other one."""
 
-    def jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+    def jvp(primals: Sequence[jax.Array], tangents: Sequence[Any]) -> Any:
         given = [
             None if isinstance(t, SymbolicZero) or not is_differentiable(t) else t
             for t in tangents
         ]
         if all(tangent is None for tangent in given):
-            values: Any = function(*primals)
-            changes: list[Any] = [None] * len(values)
+            output = function(*primals)
+            changes: list[Any] = [None] * len(output.arrays)
         elif rrule is not None:
-            values, changes = _both_modes(call, rrule, frule, primals, given)
+            output, changes = _both_modes(call, rrule, frule, primals, given)
         else:
             assert frule is not None
-            values, changes = run_frule(call, frule, primals, given)
-        return values, [
+            output, changes = run_frule(call, frule, primals, given)
+        changes = [
             zero_from_primal(value, symbolic_zeros=True) if change is None else change
-            for value, change in zip(values, changes, strict=True)
+            for value, change in zip(output.arrays, changes, strict=True)
         ]
+        return output, Output(changes, output.rest)
 
     function: Any = jax.custom_jvp(call.plain())
     jvp.__name__ = jvp.__qualname__ = f"{call.name}_rule"
@@ -49,28 +50,30 @@ def _both_modes(
     call: Call,
     rrule: Rule,
     frule: Rule | None,
-    operands: Sequence[Any],
+    operands: Sequence[jax.Array],
     tangents: Sequence[Any],
-) -> tuple[list[Any], list[Any]]:
+) -> tuple[Output, list[Leaf]]:
     perturbed = [tangent is not None for tangent in tangents]
-    run = Forward(call, rrule, operands, perturbed)
+    run = RruleRun(call, rrule, operands, perturbed)
     try:
         pull_all, residuals = run.capture()
     except MissingDerivativeError as error:
         # The frule may have this derivative.
         pull_all, residuals = _raising(str(error), error.path), []
-    floats = [is_differentiable(value) for value in run.values]
-    avals = tuple(jax.typeof(y).to_tangent_aval() for y in _kept(run.values, floats))
+    floats = [is_differentiable(value) for value in run.output.arrays]
+    avals = tuple(
+        jax.typeof(y).to_tangent_aval() for y in _kept(run.output.arrays, floats)
+    )
     count = len(residuals)
 
-    def pull(stored: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
+    def pull(stored: Sequence[jax.Array], cotangents: Sequence[Any]) -> list[Any]:
         return _kept(pull_all(stored[:count], cotangents), perturbed)
 
-    def push(stored: Sequence[Any], parts: Sequence[Any]) -> list[Any]:
+    def push(stored: Sequence[jax.Array], parts: Sequence[Any]) -> list[Any]:
         assert frule is not None
         _, changes = run_frule(call, frule, stored[count:], _spread(parts, perturbed))
         return [
-            ad.zeros_like_aval(aval) if change is None else change
+            zeros_of(aval) if change is None else change
             for change, aval in zip(_kept(changes, floats), avals, strict=True)
         ]
 
@@ -81,11 +84,11 @@ def _both_modes(
     else:
         residuals = [*residuals, *operands]
         linear = LinearMap(call.name, push, pull, len(residuals), avals)
-    return run.values, _spread(linear(*residuals, *_kept(tangents, perturbed)), floats)
+    return run.output, _spread(linear(*residuals, *_kept(tangents, perturbed)), floats)
 
 
 def _raising(message: str, path: str) -> Pull:
-    def pull(residuals: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
+    def pull(residuals: Sequence[jax.Array], cotangents: Sequence[Any]) -> list[Any]:
         raise MissingDerivativeError(message, path=path)
 
     return pull

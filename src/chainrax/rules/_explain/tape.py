@@ -1,25 +1,30 @@
-"""A backward pass run one operation at a time, to blame the one that spoils it."""
+"""A backward pass run one operation at a time, to blame the one at fault."""
 
 import os
 from collections.abc import Iterator, Sequence
-from pathlib import Path
+from importlib import resources
 from typing import Any, NamedTuple
 
 import jax
-import jax.extend.source_info_util as source_info
 import jax.numpy as jnp
 import numpy as np
-from jax.extend import core
 
-from chainrax._support.jax_internals import bind, interpret
+from chainrax._support.jax_internals import (
+    Equation,
+    Jaxpr,
+    bind,
+    hide_from_source_lines,
+    inner_equations,
+    interpret,
+    operation_name,
+    source_line,
+)
 from chainrax._support.leaves import is_differentiable, replaced
 from chainrax._support.messages import describe
-from chainrax.rules._explanation import Remark
+from chainrax.rules._explain.report import Remark
 
 # An operation inside a layer is then blamed on the user's line that called it.
-source_info.register_exclusion(f"{Path(__file__).parents[1]}{os.sep}")
-
-DEAD_RELU = "It is a dead relu: no input is positive"
+hide_from_source_lines(f"{resources.files('chainrax')}{os.sep}")
 
 
 class Node:
@@ -38,18 +43,18 @@ class Node:
 class Operation(NamedTuple):
     """An equation that has run. `label` names it and its line in the user's code."""
 
-    eqn: Any
+    eqn: Equation
     label: str
     inputs: list[Node]
     outputs: list[Node]
 
 
 def run_forward(
-    closed: Any, inputs: Sequence[Node], tape: list[Operation], caller: Any = None
+    closed: Jaxpr, inputs: Sequence[Node], tape: list[Operation], caller: Any = None
 ) -> list[Node]:
     """Evaluate a jaxpr, opening up jitted calls, and record every operation."""
 
-    def step(eqn: Any, operands: list[Node]) -> list[Node]:
+    def step(eqn: Equation, operands: list[Node]) -> list[Node]:
         if eqn.primitive.name == "jit":
             return run_forward(eqn.params["jaxpr"], operands, tape, caller or eqn)
         active = any(node.active for node in operands)
@@ -63,19 +68,12 @@ def run_forward(
     return interpret(closed, inputs, step, lambda value, _: Node(value))
 
 
-def operation_name(eqn: Any) -> str:
-    """The primitive's name, or for a function with a rule the function's."""
-    if "call_jaxpr" in eqn.params:
-        return str(eqn.params["call_jaxpr"].jaxpr.debug_info.func_name)
-    return str(eqn.primitive.name)
-
-
-def _label(eqn: Any, caller: Any) -> str:
+def _label(eqn: Equation, caller: Any) -> str:
     name = operation_name(eqn)
     if caller is not None and caller.params["name"] != name:
         name += f" in {caller.params['name']}"
-    info = (caller or eqn).source_info
-    places = [str(info.name_stack), source_info.summarize(info)]
+    eqn = caller or eqn
+    places = [str(eqn.source_info.name_stack), source_line(eqn)]
     return f"{name} at {', '.join(filter(None, places))}"
 
 
@@ -141,15 +139,16 @@ def judge(operation: Operation, pulled: Sequence[Any]) -> Iterator[Remark]:
     elif any(map(np.any, received)) and not any(map(np.any, pulled)):
         is_relu = operation_name(operation.eqn) in ("relu", "max")
         inputs = ", ".join(describe(np.asarray(ct)) for ct in pulled)
-        cause = DEAD_RELU if is_relu else "It is flat"
+        cause = "It is a dead relu: no input is positive" if is_relu else "It is flat"
         yield Remark(
             "zero",
             f"The gradient becomes all zeros at {operation.label}. {cause} here, so "
             f"nothing reaches its input ({inputs}).",
+            is_dead_relu=is_relu,
         )
 
 
-def precision_changes(eqn: Any, label: str) -> Iterator[Remark]:
+def precision_changes(eqn: Equation, label: str) -> Iterator[Remark]:
     """Conversions between float types in an equation, or in a loop or branch of it."""
     if eqn.primitive.name == "convert_element_type":
         before, after = eqn.invars[0].aval, eqn.outvars[0].aval
@@ -163,9 +162,8 @@ def precision_changes(eqn: Any, label: str) -> Iterator[Remark]:
                 "and parameters one dtype.",
             )
     elif not eqn.primitive.name.startswith("custom_"):
-        for jaxpr in core.jaxprs_in_params(eqn.params):
-            for inner in jaxpr.eqns:
-                yield from precision_changes(inner, _label(inner, None))
+        for inner in inner_equations(eqn):
+            yield from precision_changes(inner, _label(inner, None))
 
 
 def _precision(aval: Any) -> Any:

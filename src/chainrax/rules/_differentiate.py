@@ -1,4 +1,4 @@
-"""Values with pullbacks and pushforwards, for any function."""
+"""`rrule`, `frule` and `gradient`: JAX's transforms, for arguments with any leaves."""
 
 import functools
 import itertools
@@ -6,23 +6,26 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from chainrax._support.leaves import (
     FloatFunction,
+    PyTree,
     is_differentiable,
     is_numeric,
+    replaced,
     split,
     zeros_like,
 )
-from chainrax._support.messages import describe
+from chainrax._support.messages import describe, name_of
 from chainrax._support.validation import require_function
-from chainrax.rules._call import Call
 from chainrax.rules._custom_rule import CustomRule
 from chainrax.rules._errors import RuleError
-from chainrax.rules._markers import NoTangent, NotImplementedTangent
-from chainrax.rules._projection import project_leaves
-from chainrax.rules._pullback import Forward
-from chainrax.rules._staging import with_strong_zeros
+from chainrax.rules._lowering.call import Call
+from chainrax.rules._lowering.program import with_strong_zeros
+from chainrax.rules._lowering.run_rrule import RruleRun
+from chainrax.rules._tangents.markers import NoTangent, NotImplementedTangent
+from chainrax.rules._tangents.projection import project_leaves
 
 Pullback = Callable[[Any], tuple[Any, ...]]
 
@@ -33,14 +36,14 @@ def _is_used(part: Any) -> bool:
     return is_numeric(part)
 
 
-def _cotangents(value: Any, dy: Any) -> list[Any]:
+def _cotangents(value: Any, dy: PyTree) -> list[Any]:
     """For each float of `value` its cotangent, or None for a zero."""
     parts = project_leaves("pullback", value, dy, "output")
     return [p if _is_used(p) else None for p in parts if not isinstance(p, NoTangent)]
 
 
 def rrule_via_ad(
-    f: Callable[..., Any], /, *args: Any, **kwargs: Any
+    f: Callable[..., Any], /, *args: PyTree, **kwargs: Any
 ) -> tuple[Any, Pullback]:
     """`jax.vjp` in the form of an rrule, for rules of higher-order functions.
 
@@ -58,7 +61,7 @@ def rrule_via_ad(
     outputs, pull, rest = jax.vjp(flat.with_rest, flat.point, has_aux=True)
     value = rest.fill(outputs)
 
-    def pullback(dy: Any) -> tuple[Any, ...]:
+    def pullback(dy: PyTree) -> tuple[Any, ...]:
         cotangents = _cotangents(value, dy)
         avals = [jax.typeof(output).to_ct_aval() for output in outputs]
         pulled = with_strong_zeros(lambda *cts: pull(list(cts))[0], avals, cotangents)
@@ -67,7 +70,9 @@ def rrule_via_ad(
     return value, pullback
 
 
-def rrule(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Pullback]:
+def rrule(
+    f: Callable[..., Any], /, *args: PyTree, **kwargs: Any
+) -> tuple[Any, Pullback]:
     """The value of any function and its pullback, by its rule or else by autodiff.
 
     The pullback takes a tangent of the value in any form. It returns one tangent per
@@ -87,7 +92,7 @@ def rrule(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Pul
 
 
 def _own_rrule(
-    f: CustomRule[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    f: CustomRule[..., Any], args: tuple[PyTree, ...], kwargs: dict[str, Any]
 ) -> tuple[Any, Pullback]:
     """Run the rule itself, so that a `not_implemented` tangent is handed on."""
     name, arguments = f.__name__, f._sort(args, kwargs)
@@ -100,13 +105,12 @@ def _own_rrule(
         lambda leaf: next(places) < count and is_differentiable(leaf),
     )
     call = Call(name, f.primal, f._signature, inputs, arguments.given)
-    call.prepare(operands)
-    run = Forward(call, rule, operands, [True] * len(operands), keep_missing=True)
-    assert call.outputs is not None
-    value = call.outputs.fill(run.values)
+    call, _ = call.traced(operands)
+    run = RruleRun(call, rule, operands, [True] * len(operands), keep_missing=True)
+    value = run.output.value()
     _, shape = split(args, is_differentiable)
 
-    def pullback(dy: Any) -> tuple[Any, ...]:
+    def pullback(dy: PyTree) -> tuple[Any, ...]:
         pulled = zip(
             run.pull_directly((), _cotangents(value, dy)), operands, strict=True
         )
@@ -118,7 +122,7 @@ def _own_rrule(
 
 def frule_via_ad(
     f: Callable[..., Any],
-    primals: Sequence[Any],
+    primals: Sequence[PyTree],
     tangents: Sequence[Any],
     /,
     **kwargs: Any,
@@ -156,7 +160,7 @@ def frule_via_ad(
 
 def frule(
     f: Callable[..., Any],
-    primals: Sequence[Any],
+    primals: Sequence[PyTree],
     tangents: Sequence[Any],
     /,
     **kwargs: Any,
@@ -172,3 +176,92 @@ def frule(
         (6.0, 3.0)
     """
     return frule_via_ad(f, primals, tangents, **kwargs)
+
+
+def gradient(
+    f: Callable[..., Any],
+    /,
+    *args: PyTree,
+    argnums: int | Sequence[int] | None = None,
+    has_aux: bool = False,
+    **kwargs: Any,
+) -> Any:
+    """The gradient of a real scalar function, as one tangent per argument.
+
+    Unlike `jax.grad` it takes any leaves: those that are not floats get `NoTangent()`.
+
+    Args:
+        f: Returns a real scalar, or with `has_aux` that and anything else.
+        *args: PyTree pytrees.
+        argnums: Differentiate only these arguments. For one integer, the result is
+            its bare tangent.
+        has_aux: Return `(tangents, aux)`.
+        **kwargs: Passed on to `f`.
+
+    Raises:
+        RuleError: If a chosen argument, or the whole call, has no float leaf.
+
+    Examples:
+        >>> import chainrax as cr
+        >>> dx, dn = cr.gradient(lambda x, n: x**n, 3.0, 2)
+        >>> float(dx), dn
+        (6.0, NoTangent())
+    """
+    require_function("gradient", f, "gradient(f, *args)")
+    name = f"gradient of {name_of(f)}"
+    chosen = _chosen(name, args, argnums)
+
+    def of_chosen(*values: Any) -> Any:
+        result = f(*replaced(args, chosen, values), **kwargs)
+        if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+            raise RuleError(
+                f"{name}: with has_aux the function must return (value, aux), but it "
+                f"returned {describe(result)}."
+            )
+        value, aux = result if has_aux else (result, None)
+        if not is_differentiable(value) or jnp.ndim(value) or jnp.iscomplexobj(value):
+            raise RuleError(
+                f"{name}: the function must return a real scalar, but it returned "
+                f"{describe(value)}. Reduce it to one, or use chainrax.rrule."
+            )
+        return value, split(aux, lambda _: False)[1]
+
+    flat = FloatFunction(of_chosen, [args[index] for index in chosen])
+    parts, aux = jax.grad(flat.value, has_aux=True)(flat.point)
+    tangents = flat.inputs.fill(parts, rest=NoTangent())
+    tangents = tangents[0] if isinstance(argnums, int) else tangents
+    return (tangents, aux.fill([])) if has_aux else tangents
+
+
+def _chosen(
+    name: str, args: tuple[PyTree, ...], argnums: int | Sequence[int] | None
+) -> list[int]:
+    if argnums is None:
+        require_floats(name, args, "args")
+        return list(range(len(args)))
+    numbers = [argnums] if isinstance(argnums, int) else list(argnums)
+    chosen = [n % len(args) for n in numbers if -len(args) <= n < len(args)]
+    if len(set(chosen)) != len(numbers):
+        raise RuleError(
+            f"{name}: argnums={argnums} must name different ones of the {len(args)} "
+            "positional arguments."
+        )
+    for index in chosen:
+        require_floats(name, args[index], f"args[{index}]")
+    return chosen
+
+
+def require_floats(name: str, tree: PyTree, root: str) -> None:
+    """Refuse to differentiate with respect to nothing."""
+    leaves = jax.tree.leaves_with_path(tree)
+    if any(is_differentiable(leaf) for _, leaf in leaves):
+        return
+    numeric = [pair for pair in leaves if is_numeric(pair[1])] or leaves
+    path, leaf = numeric[0] if numeric else ((), tree)
+    where = root + jax.tree_util.keystr(path)
+    raise RuleError(
+        f"{name}: expected a float leaf in {root}, but there is none: {where} is "
+        f"{describe(leaf)}, and integers have no gradient. Convert it, for example "
+        "with jnp.asarray(x, jnp.float32).",
+        path=where,
+    )

@@ -13,6 +13,7 @@ import jax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
+from chainrax._support.jax_internals import Aval
 from chainrax._support.leaves import replaced, total
 
 Map = Callable[[Sequence[Any], Sequence[Any]], list[Any]]
@@ -35,12 +36,12 @@ class LinearMap:
     push: Map
     pull: Map
     residual_count: int
-    out_avals: tuple[Any, ...]
+    out_avals: tuple[Aval, ...]
 
     def __call__(self, *operands: Any) -> list[Any]:
         return _linear_p.bind(*operands, rule=self)
 
-    def divide(self, operands: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    def divide(self, operands: Sequence[jax.Array]) -> tuple[list[Any], list[Any]]:
         """The residuals and the tangents."""
         count = self.residual_count
         return list(operands[:count]), list(operands[count:])
@@ -66,7 +67,7 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, rule: LinearMap) -> li
 
 
 def _jvp(
-    operands: Sequence[Any], changes: Sequence[Any], *, rule: LinearMap
+    operands: Sequence[jax.Array], changes: Sequence[Any], *, rule: LinearMap
 ) -> tuple[list[Any], list[Any]]:
     residuals, tangents = rule.divide(operands)
     residual_changes, tangent_changes = rule.divide(changes)
@@ -87,7 +88,7 @@ def _jvp(
 
 
 def _batch(
-    axis: Any, operands: Sequence[Any], dims: Sequence[Any], *, rule: LinearMap
+    axis: Any, operands: Sequence[jax.Array], dims: Sequence[Any], *, rule: LinearMap
 ) -> tuple[list[Any], list[Any]]:
     if all(dim is None for dim in dims):
         return rule(*operands), [None] * len(rule.out_avals)
@@ -98,7 +99,7 @@ def _batch(
             function, (residual_dims, dims), axis_name=axis.name, axis_size=axis.size
         )
 
-    def pull(residuals: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
+    def pull(residuals: Sequence[jax.Array], cotangents: Sequence[Any]) -> list[Any]:
         pulled = mapped(rule.pull, 0)(list(residuals), cotangents)
         return [
             ct if ct is None else _unbatch(ct, dim)

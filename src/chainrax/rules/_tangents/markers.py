@@ -9,6 +9,7 @@ from typing import Any, NoReturn, Self
 
 import jax
 
+from chainrax._support.leaves import PyTree
 from chainrax._support.validation import require_function
 from chainrax.rules._errors import MissingDerivativeError
 
@@ -23,21 +24,21 @@ class Symbolic:
 class AbstractZero(Symbolic):
     """What `ZeroTangent` and `NoTangent` share. Both are pytrees without leaves."""
 
-    def __add__(self, other: Any) -> Any:
+    def __add__(self, other: PyTree) -> Any:
         return self if isinstance(other, ZeroTangent) else other
 
-    def __sub__(self, other: Any) -> Any:
+    def __sub__(self, other: PyTree) -> Any:
         if isinstance(other, NotImplementedTangent):
             other.refuse()
         return self + -other
 
-    def __rsub__(self, other: Any) -> Any:
+    def __rsub__(self, other: PyTree) -> Any:
         return other
 
-    def __mul__(self, other: Any) -> "AbstractZero":
+    def __mul__(self, other: PyTree) -> "AbstractZero":
         return other if isinstance(other, ZeroTangent) else self
 
-    def __truediv__(self, other: Any) -> Self:
+    def __truediv__(self, other: PyTree) -> Self:
         return self
 
     def __neg__(self) -> Self:
@@ -94,10 +95,10 @@ class NotImplementedTangent(Symbolic):
         """Raise, since the value is needed."""
         raise MissingDerivativeError(f"This tangent is not implemented: {self.reason}")
 
-    def __add__(self, other: Any) -> Self:
+    def __add__(self, other: PyTree) -> Self:
         return self
 
-    def __mul__(self, other: Any) -> Any:
+    def __mul__(self, other: PyTree) -> Any:
         return other if isinstance(other, AbstractZero) else self
 
     def __neg__(self) -> Self:
@@ -150,12 +151,12 @@ class Thunk(Symbolic):
     def __call__(self) -> Any:
         return unthunk(self._compute())
 
-    def __add__(self, other: Any) -> Any:
+    def __add__(self, other: PyTree) -> Any:
         if isinstance(other, AbstractZero | NotImplementedTangent):
             return other + self
         return self() + unthunk(other)
 
-    def __mul__(self, other: Any) -> Any:
+    def __mul__(self, other: PyTree) -> Any:
         if isinstance(other, AbstractZero | NotImplementedTangent):
             return other * self
         return self() * unthunk(other)
@@ -163,13 +164,13 @@ class Thunk(Symbolic):
     def __neg__(self) -> "Thunk":
         return Thunk(lambda: -self())
 
-    def __sub__(self, other: Any) -> Any:
+    def __sub__(self, other: PyTree) -> Any:
         return self if isinstance(other, AbstractZero) else self() - unthunk(other)
 
-    def __rsub__(self, other: Any) -> Any:
+    def __rsub__(self, other: PyTree) -> Any:
         return other - self()
 
-    def __truediv__(self, other: Any) -> Any:
+    def __truediv__(self, other: PyTree) -> Any:
         return self() / other
 
     __radd__ = __add__
@@ -179,12 +180,12 @@ class Thunk(Symbolic):
         return f"Thunk({getattr(self._compute, '__name__', '...')})"
 
 
-def unthunk(tangent: Any) -> Any:
+def unthunk(tangent: PyTree) -> Any:
     """Run `tangent` if it is a thunk."""
     return tangent() if isinstance(tangent, Thunk) else tangent
 
 
-def is_zero(tangent: Any) -> bool:
+def is_zero(tangent: PyTree) -> bool:
     """Whether `tangent` is zero by its type alone."""
     return (
         tangent is None

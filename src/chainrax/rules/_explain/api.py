@@ -9,16 +9,17 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from chainrax._support.leaves import is_differentiable, replaced, split
+from chainrax._support.jax_internals import NEEDS_VALUES, operation_name
+from chainrax._support.leaves import FloatFunction, is_differentiable, replaced, split
 from chainrax._support.messages import name_of
 from chainrax._support.paths import leaf_paths
 from chainrax._support.validation import require_function
-from chainrax.rules import _modes, _sweep
-from chainrax.rules._call import Call
-from chainrax.rules._explanation import Cotangent, Explanation, Remark, Step
-from chainrax.rules._gradient import require_floats
-from chainrax.rules._linear import LinearMap
-from chainrax.rules._staging import NEEDS_VALUES
+from chainrax.rules import _settings
+from chainrax.rules._differentiate import require_floats
+from chainrax.rules._explain import tape
+from chainrax.rules._explain.report import Cotangent, Explanation, Remark, Step
+from chainrax.rules._lowering.call import Call, Output
+from chainrax.rules._lowering.linear_primitive import LinearMap
 
 _TAP = "chainrax_tap"
 
@@ -39,8 +40,8 @@ class _Recorder:
         self.remarks.append(Remark("precision", message))
 
     def watch(
-        self, call: Call, run: Callable[[list[Any]], list[Any]], operands: list[Any]
-    ) -> list[Any]:
+        self, call: Call, run: Callable[[list[Any]], Output], operands: list[Any]
+    ) -> Output:
         self.own.add(call.name)
         waiting: list[Step] = []
 
@@ -55,11 +56,10 @@ class _Recorder:
         arguments = call.arguments(operands)
         paths = leaf_paths(arguments.args, "args") + leaf_paths(arguments.options)
         # Rules that a rule calls for its value are part of that one step.
-        with _modes.observer(None):
-            values = run(_tap(operands, call.inputs.pick(paths), leave))
-        assert call.outputs is not None
-        paths = leaf_paths(call.outputs.fill(values), "output")
-        return _tap(values, call.outputs.pick(paths), enter)
+        with _settings.observer(None):
+            output = run(_tap(operands, call.inputs.pick(paths), leave))
+        paths = output.rest.pick(leaf_paths(output.value(), "output"))
+        return Output(_tap(output.arrays, paths, enter), output.rest)
 
 
 def _tap(
@@ -117,23 +117,16 @@ def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
     require_function("explain", f, "explain(f, *args)")
     name = name_of(f)
     require_floats(f"explain of {name}", args, "args")
-    floats, inputs = split(args, is_differentiable)
-    floats, paths = (
-        list(map(jnp.asarray, floats)),
-        inputs.pick(leaf_paths(args, "args")),
-    )
-
-    def flat(*floats: Any) -> list[Any]:
-        value = f(*inputs.fill(floats), **kwargs)
-        return list(map(jnp.asarray, split(value, is_differentiable)[0]))
-
+    flat = FloatFunction(functools.partial(f, **kwargs), args)
+    floats = list(map(jnp.asarray, flat.point))
+    paths = flat.inputs.pick(leaf_paths(args, "args"))
     recorder = _Recorder()
-    with _modes.observer(recorder):
+    with _settings.observer(recorder):
         try:
-            closed = jax.make_jaxpr(flat)(*floats)
+            closed = jax.make_jaxpr(flat)(floats)
         except NEEDS_VALUES:
-            outputs, pull = jax.vjp(flat, *floats)
-            gradients = pull(list(map(jnp.ones_like, outputs)))
+            outputs, pull = jax.vjp(flat, floats)
+            (gradients,) = pull(list(map(jnp.ones_like, outputs)))
         else:
             gradients = _sweep_back(closed, floats, recorder)
     jax.effects_barrier()
@@ -143,13 +136,13 @@ def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
 
 
 def _sweep_back(closed: Any, floats: list[Any], recorder: _Recorder) -> list[Any]:
-    inputs = [_sweep.Node(value, active=True) for value in floats]
-    tape: list[_sweep.Operation] = []
-    for output in _sweep.run_forward(closed, inputs, tape):
+    inputs = [tape.Node(value, active=True) for value in floats]
+    operations: list[tape.Operation] = []
+    for output in tape.run_forward(closed, inputs, operations):
         output.receive(jnp.ones_like(output.value))
-    for operation in reversed(tape):
+    for operation in reversed(operations):
         try:
-            pulled = _sweep.pull_back(operation)
+            pulled = tape.pull_back(operation)
         except Exception as error:
             error.add_note(
                 f"explain: raised in the backward pass of {operation.label}."
@@ -160,9 +153,9 @@ def _sweep_back(closed: Any, floats: list[Any], recorder: _Recorder) -> list[Any
         for node, cotangent in pulled:
             node.receive(cotangent)
         cotangents = [cotangent for _, cotangent in pulled]
-        recorder.remarks += _sweep.judge(operation, cotangents)
-        recorder.remarks += _sweep.precision_changes(operation.eqn, operation.label)
-        name = _sweep.operation_name(operation.eqn)
+        recorder.remarks += tape.judge(operation, cotangents)
+        recorder.remarks += tape.precision_changes(operation.eqn, operation.label)
+        name = operation_name(operation.eqn)
         if (
             operation.eqn.primitive.name == "custom_vjp_call"
             and name not in recorder.own
@@ -180,9 +173,9 @@ def _sweep_back(closed: Any, floats: list[Any], recorder: _Recorder) -> list[Any
     gradients = [
         jnp.zeros_like(n.value) if n.cotangent is None else n.cotangent for n in inputs
     ]
-    values = [node.value for node in tape[-1].outputs] if tape else []
-    if not _sweep.is_finite(gradients + values) and (
-        fault := _sweep.first_forward_fault(tape)
+    values = [node.value for node in operations[-1].outputs] if operations else []
+    if not tape.is_finite(gradients + values) and (
+        fault := tape.first_forward_fault(operations)
     ):
         recorder.remarks.insert(0, fault)
     return gradients
@@ -197,18 +190,18 @@ def _conclude(
     def of_kind(kind: str) -> list[Remark]:
         return [remark for remark in remarks if remark.kind == kind]
 
-    spoilt = [leaf.path for leaf in leaves if not math.isfinite(leaf.norm)]
+    nonfinite_paths = [leaf.path for leaf in leaves if not math.isfinite(leaf.norm)]
     nonfinite = [
         Remark("nonfinite", f"{path} holds a NaN or an infinity from the start.")
         for path, value in inputs.items()
-        if spoilt and not _sweep.is_finite([value])
-    ][:1] + of_kind("nonfinite")[: 2 if spoilt else 1]
-    if spoilt and not nonfinite:
-        message = f"The gradient of {spoilt[0]} holds a NaN or an infinity."
+        if nonfinite_paths and not tape.is_finite([value])
+    ][:1] + of_kind("nonfinite")[: 2 if nonfinite_paths else 1]
+    if nonfinite_paths and not nonfinite:
+        message = f"The gradient of {nonfinite_paths[0]} holds a NaN or an infinity."
         nonfinite = [Remark("nonfinite", message)]
     dead = [leaf.path for leaf in leaves if leaf.norm == 0 and 0 not in leaf.shape]
     # A penalty on the weights can hide a dead relu from the leaves.
-    zero = [r for r in of_kind("zero") if dead or _sweep.DEAD_RELU in r.message]
+    zero = [r for r in of_kind("zero") if dead or r.is_dead_relu]
     if dead and not zero:
         message = f"The gradient is all zeros for {', '.join(dead)}."
         zero = [Remark("zero", message)]

@@ -4,25 +4,39 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax.interpreters import ad
 
-from chainrax._support.leaves import is_differentiable, is_numeric, split, zeros_like
+from chainrax._support.jax_internals import Aval, zeros_of
+from chainrax._support.leaves import (
+    Leaf,
+    is_differentiable,
+    is_numeric,
+    split,
+    zeros_like,
+)
 from chainrax._support.messages import describe
-from chainrax.rules._call import Call
 from chainrax.rules._errors import RuleError, inside_rule
-from chainrax.rules._linear import Map
-from chainrax.rules._markers import NoTangent, NotImplementedTangent, ZeroTangent
-from chainrax.rules._placement import place
-from chainrax.rules._projection import cast, checked_leaves, missing_error
+from chainrax.rules._lowering.call import Call, Output
+from chainrax.rules._lowering.linear_primitive import Map
+from chainrax.rules._lowering.program import with_strong_zeros
 from chainrax.rules._signature import Rule
-from chainrax.rules._staging import with_strong_zeros
-from chainrax.rules._structure import Alignment
+from chainrax.rules._tangents.markers import (
+    NoTangent,
+    NotImplementedTangent,
+    ZeroTangent,
+)
+from chainrax.rules._tangents.matching import Matching
+from chainrax.rules._tangents.projection import (
+    cast,
+    checked_leaves,
+    missing_error,
+    place,
+)
 
 
 def run_frule(
-    call: Call, rule: Rule, operands: Sequence[Any], tangents: Sequence[Any]
-) -> tuple[list[Any], list[Any]]:
-    """The flat value and its tangents. None stands for zero on both sides."""
+    call: Call, rule: Rule, operands: Sequence[jax.Array], tangents: Sequence[Any]
+) -> tuple[Output, list[Leaf]]:
+    """The value and its tangents. None stands for zero on both sides."""
     wanted = call.wanted_leaves([tangent is not None for tangent in tangents])
     arguments = call.arguments(operands)
     count = call.signature.count_for_frule(rule.signature, arguments)
@@ -38,7 +52,7 @@ def run_frule(
     by_leaf = dict(zip(call.inputs.holes, tangents, strict=False))
     given = [by_leaf.get(index) for index in skeleton.holes]
 
-    def apply(*parts: Any) -> tuple[list[Any], list[Any]]:
+    def apply(*parts: Any) -> tuple[Output, list[Leaf]]:
         tree = skeleton.fill(parts, rest=NoTangent())
         with inside_rule(call.name), jax.named_scope(f"{call.name}_frule"):
             return _finish(call, rule.function(primals, tree, **keywords))
@@ -49,20 +63,19 @@ def run_frule(
     return with_strong_zeros(apply, avals, given)
 
 
-def _finish(call: Call, result: Any) -> tuple[list[Any], list[Any]]:
+def _finish(call: Call, result: Any) -> tuple[Output, list[Leaf]]:
     if not isinstance(result, tuple | list) or len(result) != 2 or result[1] is None:
         raise RuleError(
             f"{call.name}: the frule must return (value, tangent), but it returned "
             f"{describe(result)}. End it with `return y, dy`."
         )
-    values = call.flatten_value(result[0], "frule")
-    assert call.outputs is not None
-    aligned = Alignment(call.name)
-    aligned.add(call.outputs.fill(values), result[1], "output")
-    parts = call.outputs.pick(checked_leaves(aligned))
+    output = call.checked_output(result[0], "frule")
+    matched = Matching(call.name)
+    matched.add(output.value(), result[1], "output")
+    parts = output.rest.pick(checked_leaves(matched))
     tangents = []
     for value, part, path in zip(
-        values, parts, call.outputs.pick(aligned.paths), strict=True
+        output.arrays, parts, output.rest.pick(matched.paths), strict=True
     ):
         if isinstance(part, NotImplementedTangent):
             raise missing_error(call.name, path, part)
@@ -71,19 +84,19 @@ def _finish(call: Call, result: Any) -> tuple[list[Any], list[Any]]:
             tangents.append(place(part, value, frozenset(), call.name, path))
         else:
             tangents.append(None)
-    return values, tangents
+    return output, tangents
 
 
-def transposed(name: str, pull: Map, avals: Sequence[Any]) -> Map:
+def transposed(name: str, pull: Map, avals: Sequence[Aval]) -> Map:
     """The pushforward that is the transpose of a linear pullback."""
 
-    def push(residuals: Sequence[Any], tangents: Sequence[Any]) -> list[Any]:
+    def push(residuals: Sequence[jax.Array], tangents: Sequence[Any]) -> list[Any]:
         def dense_pull(*cotangents: Any) -> list[Any]:
             pulled = zip(pull(residuals, cotangents), tangents, strict=True)
             return [zeros_like(like) if ct is None else ct for ct, like in pulled]
 
         try:
-            examples = map(ad.zeros_like_aval, avals)
+            examples = map(zeros_of, avals)
             return list(jax.linear_transpose(dense_pull, *examples)(list(tangents)))
         except RuleError:
             raise

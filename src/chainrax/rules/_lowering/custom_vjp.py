@@ -8,35 +8,36 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jax.tree_util import Partial
 
-from chainrax.rules._call import Call
-from chainrax.rules._pullback import Forward, Pull
+from chainrax.rules._lowering.call import Call, Output
+from chainrax.rules._lowering.run_rrule import Pull, RruleRun
 from chainrax.rules._signature import Rule
 
 _SPARE_SLOTS = 8
 
 
-def apply_reverse(call: Call, rule: Rule, operands: list[Any]) -> list[Any]:
+def as_custom_vjp(call: Call, rule: Rule, operands: list[jax.Array]) -> Output:
     """Call the function so that reverse mode uses `rule`."""
-    variants = _Variants(call, rule)
+    variants, returned = _Variants(call, rule), False
 
-    def forward(*primals: Any) -> tuple[list[Any], Partial]:
+    def forward(*primals: Any) -> tuple[Output, Partial]:
         values, perturbed = [p.value for p in primals], [p.perturbed for p in primals]
-        run = Forward(call, rule, values, perturbed)
+        run = RruleRun(call, rule, values, perturbed)
         pull, residuals = run.capture()
-        if run.selects and call.returned:
-            return run.values, variants.pack(pull, residuals, values, perturbed)
-        return run.values, Partial(pull, residuals)
+        if run.selects and returned:
+            return run.output, variants.pack(pull, residuals, values, perturbed)
+        return run.output, Partial(pull, residuals)
 
     function = jax.custom_vjp(call.plain())
     forward.__name__ = forward.__qualname__ = f"{call.name}_rrule"
     function.defvjp(forward, _backward, symbolic_zeros=True)
-    return function(*operands)
+    output, returned = function(*operands), True
+    return output
 
 
-def _backward(pull: Partial, cotangents: Sequence[Any]) -> tuple[Any, ...]:
+def _backward(pull: Partial, cotangents: Output) -> tuple[Any, ...]:
     floats = [
         None if isinstance(cotangent, SymbolicZero) else jnp.asarray(cotangent)
-        for cotangent in cotangents
+        for cotangent in cotangents.arrays
         if jnp.issubdtype(getattr(cotangent, "dtype", type(cotangent)), jnp.inexact)
     ]
     return tuple(pull(floats))
@@ -59,8 +60,8 @@ class _Variants:
     def pack(
         self,
         pull: Pull,
-        residuals: list[Any],
-        operands: list[Any],
+        residuals: list[jax.Array],
+        operands: list[jax.Array],
         perturbed: list[bool],
     ) -> Partial:
         is_operand = {id(operand) for operand in operands}
@@ -75,13 +76,15 @@ class _Variants:
         stored += [jnp.zeros(0) for _ in range(self._slots - len(own))]
         return Partial(self._pull, jnp.zeros((0, len(self._pulls))), stored)
 
-    def _pull(self, tag: Any, stored: list[Any], cotangents: list[Any]) -> list[Any]:
+    def _pull(
+        self, tag: Any, stored: list[jax.Array], cotangents: list[Any]
+    ) -> list[Any]:
         pull, places = self._pulls[tag.shape[-1] - 1]
         return pull([stored[place] for place in places], cotangents)
 
     def _recomputing(self, perturbed: list[bool]) -> Pull:
-        def pull(operands: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
-            run = Forward(self._call, self._rule, operands, perturbed)
+        def pull(operands: Sequence[jax.Array], cotangents: Sequence[Any]) -> list[Any]:
+            run = RruleRun(self._call, self._rule, operands, perturbed)
             fresh, residuals = run.capture()
             return fresh(residuals, cotangents)
 

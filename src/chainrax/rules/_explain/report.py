@@ -47,6 +47,7 @@ class Remark:
 
     kind: str
     message: str
+    is_dead_relu: bool = dataclasses.field(default=False, repr=False)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

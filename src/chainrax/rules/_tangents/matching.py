@@ -1,28 +1,82 @@
 """Matching a tangent, however it is written, to the leaves of its primal."""
 
+import dataclasses
 import difflib
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+from jax.tree_util import DictKey, GetAttrKey, SequenceKey
 
-from chainrax._support.leaves import is_differentiable
+from chainrax._support.leaves import Leaf, PyTree, is_differentiable
 from chainrax._support.messages import describe
 from chainrax._support.parameters import is_variable
 from chainrax.rules._errors import RuleError
-from chainrax.rules._fields import Field, Sparse, attribute_names, entries_of, fields_of
-from chainrax.rules._markers import (
+from chainrax.rules._tangents.markers import (
     NoTangent,
     NotImplementedTangent,
+    Symbolic,
     Thunk,
     ZeroTangent,
     is_zero,
 )
 
 _ZERO = ZeroTangent()
+_INDEX_KEY = jax.tree_util.FlattenedIndexKey
 
 
-class Alignment:
+class Field(NamedTuple):
+    """A child of a pytree node."""
+
+    name: Any
+    key: Any
+    value: Any
+
+
+def fields_of(node: Any) -> list[Field] | None:
+    """The children of `node` in JAX's order, or None if it is a leaf."""
+    if jax.tree_util.all_leaves([node]):
+        return None
+    # flatten_one_level_with_keys misnames the fields of a NamedTuple in JAX 0.10.
+    children, _ = jax.tree.flatten_with_path(node, is_leaf=lambda x: x is not node)
+    return [Field(_name(node, key, child), key, child) for (key,), child in children]
+
+
+def _name(node: Any, key: Any, child: Any) -> Any:
+    if isinstance(key, GetAttrKey):
+        return key.name
+    if isinstance(key, DictKey):
+        return key.key
+    if isinstance(key, SequenceKey):
+        return key.idx
+    # A class registered without keys: an attribute that is this very child names it.
+    names = [n for n, value in getattr(node, "__dict__", {}).items() if value is child]
+    return names[0] if len(names) == 1 else key.key
+
+
+def attribute_names(node: Any) -> list[str]:
+    """The fields of `node`, including the static ones that JAX does not list."""
+    if dataclasses.is_dataclass(node):
+        return [field.name for field in dataclasses.fields(node)]
+    return list(getattr(node, "__dict__", ()))
+
+
+class TangentFields(Symbolic):
+    """The data of a `Tangent`, whose arithmetic builds on this module's users."""
+
+    __slots__ = ("_entries",)
+    _entries: dict[Any, Any]
+
+
+def entries_of(tangent: PyTree) -> Mapping[Any, Any] | None:
+    """The fields of a `Tangent` or any other pytree node by name; None for a leaf."""
+    if isinstance(tangent, TangentFields):
+        return tangent._entries
+    fields = fields_of(tangent)
+    return None if fields is None else {field.name: field.value for field in fields}
+
+
+class Matching:
     """Collects one tangent, and its path, for each leaf of a primal.
 
     Args:
@@ -35,7 +89,7 @@ class Alignment:
 
     def __init__(self, where: str, wanted: Sequence[bool] | None = None) -> None:
         self.where, self.wanted = where, wanted
-        self.primals: list[Any] = []
+        self.primals: list[PyTree] = []
         self.tangents: list[Any] = []
         self.paths: list[str] = []
         self.delayed = False
@@ -44,7 +98,7 @@ class Alignment:
         """An error about the tangent at `path`."""
         return RuleError(f"{self.where}: the tangent for {path} {problem}", path=path)
 
-    def add(self, primal: Any, tangent: Any, path: str) -> None:
+    def add(self, primal: PyTree, tangent: PyTree, path: str) -> None:
         """Append the leaves of `primal`, each with its part of `tangent`."""
         if isinstance(tangent, Thunk):
             self.delayed = True
@@ -64,14 +118,14 @@ class Alignment:
         for field, part in zip(fields, parts, strict=True):
             self.add(field.value, part, f"{path}{field.key}")
 
-    def _is_wanted(self, primal: Any) -> bool:
+    def _is_wanted(self, primal: PyTree) -> bool:
         if self.wanted is None:
             return True
         start = len(self.tangents)
         return any(self.wanted[start : start + len(jax.tree.leaves(primal))])
 
     def _divide(
-        self, primal: Any, fields: list[Field], tangent: Any, path: str
+        self, primal: PyTree, fields: list[Field], tangent: PyTree, path: str
     ) -> list[Any]:
         """One part of `tangent` for each field of `primal`."""
         if primal is None:
@@ -81,7 +135,7 @@ class Alignment:
             )
         if is_variable(primal) and not _opens_variable(tangent):
             return [tangent]
-        if isinstance(tangent, Sparse):
+        if isinstance(tangent, TangentFields):
             return self._by_name(primal, fields, tangent._entries, path)
         sequences = (tuple, list)
         if type(tangent) is type(primal) or (
@@ -105,7 +159,7 @@ class Alignment:
         raise self._form_error(primal, fields, describe(tangent), path)
 
     def _by_name(
-        self, primal: Any, fields: list[Field], entries: Mapping[Any, Any], path: str
+        self, primal: PyTree, fields: list[Field], entries: Mapping[Any, Any], path: str
     ) -> list[Any]:
         names = [field.name for field in fields]
         if 0 in entries and not isinstance(primal, Mapping):
@@ -121,7 +175,7 @@ class Alignment:
         return [entries.get(name, _ZERO) for name in names]
 
     def _check_extra(
-        self, primal: Any, fields: list[Field], name: Any, part: Any, path: str
+        self, primal: PyTree, fields: list[Field], name: Any, part: Any, path: str
     ) -> None:
         """Allow a name that is no child only for a static field, and only as zero."""
         if name in attribute_names(primal):
@@ -142,7 +196,7 @@ class Alignment:
         )
 
     def _form_error(
-        self, primal: Any, fields: list[Field], found: str, path: str
+        self, primal: PyTree, fields: list[Field], found: str, path: str
     ) -> RuleError:
         shown = _visible(fields)[:4]
         if all(isinstance(field.name, str) for field in shown):
@@ -160,11 +214,8 @@ class Alignment:
         )
 
 
-_INDEX_KEY = jax.tree_util.FlattenedIndexKey
-
-
-def _opens_variable(tangent: Any) -> bool:
-    if isinstance(tangent, Sparse):
+def _opens_variable(tangent: PyTree) -> bool:
+    if isinstance(tangent, TangentFields):
         return list(tangent._entries) == ["value"]
     return is_variable(tangent)
 
@@ -178,6 +229,6 @@ def _names(fields: list[Field]) -> str:
     return f"({', '.join([*names[:10], '...'] if len(names) > 11 else names)})"
 
 
-def zero_for(leaf: Any) -> ZeroTangent | NoTangent:
+def zero_for(leaf: Leaf) -> ZeroTangent | NoTangent:
     """The marker for a leaf without a tangent."""
     return _ZERO if is_differentiable(leaf) else NoTangent()

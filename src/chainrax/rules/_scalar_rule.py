@@ -1,19 +1,16 @@
-"""Short ways to write common rules."""
+"""`scalar_rule`: rules for an elementwise function, from its partial derivatives."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
 
-from chainrax._support.jax_internals import is_tracer
-from chainrax._support.leaves import split
 from chainrax._support.messages import describe
 from chainrax._support.validation import require_function
 from chainrax.rules._custom_rule import CustomRule
 from chainrax.rules._errors import RuleError
-from chainrax.rules._markers import AbstractZero, ZeroTangent, unthunk
+from chainrax.rules._tangents.markers import AbstractZero, ZeroTangent, unthunk
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -90,36 +87,3 @@ def _combine(name: str, output: Any, row: Any, tangents: tuple[Any, ...]) -> Any
     if isinstance(total, jax.Array):
         return jnp.broadcast_to(total, jnp.broadcast_shapes(total.shape, output.shape))
     return total
-
-
-def ignore_derivatives(x: R) -> R:
-    """`stop_gradient` for any pytree, leaving leaves that are not traced as they are.
-
-    Examples:
-        >>> import jax, chainrax as cr
-        >>> float(jax.grad(lambda x: x * cr.ignore_derivatives(x))(3.0))
-        3.0
-    """
-    tracers, skeleton = split(x, is_tracer)
-    return skeleton.fill(jax.lax.stop_gradient(tracers)) if tracers else x
-
-
-def non_differentiable(function: Callable[P, R]) -> Callable[P, R]:
-    """Give a function a zero derivative without ever differentiating its body.
-
-    Examples:
-        >>> import jax, jax.numpy as jnp, chainrax as cr
-        >>> scale = cr.non_differentiable(jnp.abs)
-        >>> float(jax.grad(lambda x: x / scale(x))(4.0))
-        0.25
-    """
-    require_function(
-        "non_differentiable", function, "ignore_derivatives(x) for a value"
-    )
-
-    @functools.wraps(function)
-    def stopped(*args: Any, **kwargs: Any) -> R:
-        args, kwargs = ignore_derivatives((args, kwargs))
-        return ignore_derivatives(function(*args, **kwargs))
-
-    return stopped

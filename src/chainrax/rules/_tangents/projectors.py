@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from chainrax._support.leaves import is_numeric
+from chainrax._support.leaves import PyTree, is_numeric
 from chainrax._support.messages import describe
 from chainrax.rules._errors import RuleError
-from chainrax.rules._markers import NotImplementedTangent, Thunk, is_zero
-from chainrax.rules._projection import cast, project_leaves
-from chainrax.rules._structure import Alignment
+from chainrax.rules._tangents.markers import NotImplementedTangent, Thunk, is_zero
+from chainrax.rules._tangents.matching import Matching
+from chainrax.rules._tangents.projection import cast, project_leaves
 
 
 class ProjectTo:
@@ -25,7 +25,7 @@ class ProjectTo:
     rule's tangents are cast like this already; call it to impose a `structure`.
 
     Args:
-        primal: Any pytree.
+        primal: PyTree pytree.
         structure: A projector for every leaf, or a `Tangent` or pytree that holds
             projectors for some. A projector is `Symmetric()`, `Triangular()`,
             `Diagonal()`, `Masked(mask)`, or your own function of one array.
@@ -37,21 +37,21 @@ class ProjectTo:
         [[1.0, 2.0], [2.0, 1.0]]
     """
 
-    def __init__(self, primal: Any, *, structure: Any = None) -> None:
+    def __init__(self, primal: PyTree, *, structure: PyTree = None) -> None:
         self._primal = primal
         if callable(structure) and jax.tree_util.all_leaves([structure]):
             self._projectors = [structure] * len(jax.tree.leaves(primal))
             return
-        aligned = Alignment("ProjectTo's structure")
-        aligned.add(primal, structure, "primal")
-        for projector, path in zip(aligned.tangents, aligned.paths, strict=True):
+        matched = Matching("ProjectTo's structure")
+        matched.add(primal, structure, "primal")
+        for projector, path in zip(matched.tangents, matched.paths, strict=True):
             if not (is_zero(projector) or callable(projector)):
-                raise aligned.error(
+                raise matched.error(
                     path, f"is {describe(projector)}. Give a projector or None."
                 )
-        self._projectors = aligned.tangents
+        self._projectors = matched.tangents
 
-    def __call__(self, tangent: Any) -> Any:
+    def __call__(self, tangent: PyTree) -> Any:
         if isinstance(tangent, Thunk):
             return Thunk(lambda: self(tangent()))
         if is_zero(tangent) or isinstance(tangent, NotImplementedTangent):

@@ -1,0 +1,1 @@
+"""Tangents as values: their types, their arithmetic, and fitting them to a primal."""
