@@ -15,7 +15,8 @@ Aval: TypeAlias = Any
 """What `jax.typeof` returns: a shape, a dtype and a place on a mesh."""
 Jaxpr: TypeAlias = Any
 """A traced function, with or without its constants. JAX 0.12 merged the two kinds."""
-Equation: TypeAlias = core.JaxprEqn
+Equation: TypeAlias = Any
+"""One operation of a jaxpr."""
 MeshAxes: TypeAlias = frozenset[Hashable]
 T = TypeVar("T")
 

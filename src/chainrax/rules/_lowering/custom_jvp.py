@@ -27,7 +27,7 @@ def as_custom_jvp(
             for t in tangents
         ]
         if all(tangent is None for tangent in given):
-            output = function(*primals)
+            output: Output = as_custom_jvp(call, rrule, frule, list(primals))
             changes: list[Any] = [None] * len(output.arrays)
         elif rrule is not None:
             output, changes = _both_modes(call, rrule, frule, primals, given)
