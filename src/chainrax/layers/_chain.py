@@ -8,10 +8,10 @@ from typing import Any, ClassVar, Self, overload
 import jax
 
 from chainrax._support.paths import Keys
-from chainrax.layers._adapters import as_given, as_layer, is_bare
-from chainrax.layers._context import inside
-from chainrax.layers._inner import call_inner
-from chainrax.layers._layer import Layer, constant
+from chainrax.layers._base.entries import as_given, as_layer, is_bare
+from chainrax.layers._base.inner_call import call_inner
+from chainrax.layers._base.layer import Layer, constant
+from chainrax.layers._base.place import inside
 
 _UNSET: Any = object()
 
@@ -56,7 +56,7 @@ class Chain(Layer, init=False):
     layers: tuple[Any, ...]
     names: tuple[str | None, ...] = constant()
     strict: bool = constant()
-    _guards_entries: ClassVar[bool] = True
+    _only_calls_entries: ClassVar[bool] = True
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         # Without fields of its own, a subclass keeps this constructor.

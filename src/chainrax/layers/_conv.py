@@ -1,6 +1,7 @@
 """The convolution layer."""
 
 from collections.abc import Sequence
+from dataclasses import KW_ONLY
 from typing import Self
 
 import jax
@@ -8,8 +9,11 @@ import jax.numpy as jnp
 from jax.nn.initializers import Initializer
 from jax.typing import ArrayLike, DTypeLike
 
-from chainrax._support.validation import positive_int, sizes_per_axis
-from chainrax.layers._affine import (
+from chainrax._support.options import positive_int, sizes_per_axis
+from chainrax.layers._base.dtypes import convert
+from chainrax.layers._base.layer import Layer, constant
+from chainrax.layers._base.place import locate
+from chainrax.layers._base.weight_and_bias import (
     Activation,
     activate,
     checked_weight,
@@ -17,11 +21,8 @@ from chainrax.layers._affine import (
     identity,
     init_parameters,
 )
-from chainrax.layers._context import locate
-from chainrax.layers._convolve import convolve, slices_can_win, vendor_convolve
-from chainrax.layers._layer import Layer, constant
-from chainrax.layers._precision import convert
-from chainrax.layers._window import (
+from chainrax.layers._windows.convolve import convolve, slices_can_win, vendor_convolve
+from chainrax.layers._windows.geometry import (
     Padding,
     Sizes,
     as_batch,
@@ -56,11 +57,12 @@ class Conv(Layer):
 
     weight: jax.Array
     bias: jax.Array | None = None
-    activation: Activation = constant(default=identity)
-    stride: Sizes = constant(default=1, kw_only=True)
-    padding: Padding = constant(default="valid", kw_only=True)
-    dilation: Sizes = constant(default=1, kw_only=True)
-    groups: int = constant(default=1, kw_only=True)
+    activation: Activation = constant(identity)
+    _: KW_ONLY
+    stride: Sizes = constant(1)
+    padding: Padding = constant("valid")
+    dilation: Sizes = constant(1)
+    groups: int = constant(1)
 
     @classmethod
     def init(

@@ -8,8 +8,11 @@ import jax.numpy as jnp
 from jax.nn.initializers import Initializer
 from jax.typing import ArrayLike, DTypeLike
 
-from chainrax._support.validation import positive_int
-from chainrax.layers._affine import (
+from chainrax._support.options import positive_int
+from chainrax.layers._base.dtypes import convert
+from chainrax.layers._base.layer import Layer, constant
+from chainrax.layers._base.place import locate
+from chainrax.layers._base.weight_and_bias import (
     Activation,
     activate,
     checked_weight,
@@ -17,9 +20,6 @@ from chainrax.layers._affine import (
     identity,
     init_parameters,
 )
-from chainrax.layers._context import locate
-from chainrax.layers._layer import Layer, constant
-from chainrax.layers._precision import convert
 
 
 class Dense(Layer):
@@ -45,7 +45,7 @@ class Dense(Layer):
 
     weight: jax.Array
     bias: jax.Array | None = None
-    activation: Activation = constant(default=identity)
+    activation: Activation = constant(identity)
 
     @classmethod
     def init(

@@ -6,8 +6,8 @@ import jax
 
 from chainrax._support.parameters import frozen_leaves, is_frozen
 from chainrax._support.paths import Keys
-from chainrax.layers._adapters import as_given, as_layer
-from chainrax.layers._layer import Layer
+from chainrax.layers._base.entries import as_given, as_layer
+from chainrax.layers._base.layer import Layer
 from chainrax.rules import ignore_derivatives
 
 Tree = TypeVar("Tree")

@@ -1,7 +1,7 @@
 """Pooling layers."""
 
-import functools
 import math
+from dataclasses import KW_ONLY
 from typing import Any
 
 import jax
@@ -10,28 +10,25 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from chainrax._support.leaves import is_differentiable, total
-from chainrax._support.validation import sizes_per_axis
-from chainrax.layers._context import locate
-from chainrax.layers._layer import Layer, constant
-from chainrax.layers._window import (
+from chainrax._support.leaves import is_differentiable
+from chainrax._support.options import sizes_per_axis
+from chainrax.layers._base.layer import Layer, constant
+from chainrax.layers._base.place import locate
+from chainrax.layers._windows.geometry import (
     Padding,
     Sizes,
     Window,
     as_batch,
-    batch_sharding,
     make_window,
 )
-from chainrax.rules import custom_rule
-
-# Taps are unrolled, and the winner is stored in a byte.
-_MAX_TAPS = 32
+from chainrax.layers._windows.max_pool import MAX_TAPS, max_pool
 
 
 class _Pool(Layer):
     window: Sizes = constant()
-    stride: Sizes | None = constant(default=None, kw_only=True)
-    padding: Padding = constant(default="valid", kw_only=True)
+    _: KW_ONLY
+    stride: Sizes | None = constant(None)
+    padding: Padding = constant("valid")
 
     def _pool(self, x: jax.Array, window: Window) -> jax.Array:
         raise NotImplementedError
@@ -70,7 +67,7 @@ class MaxPool(_Pool):
     """
 
     def _pool(self, x: jax.Array, window: Window) -> jax.Array:
-        if is_differentiable(x) and window.size <= _MAX_TAPS:
+        if is_differentiable(x) and window.size <= MAX_TAPS:
             return max_pool(x, window=window)
         if x.dtype == bool:
             return _reduce(x, False, lax.max, window)
@@ -104,66 +101,4 @@ def _reduce(x: jax.Array, start: Any, operation: Any, window: Window) -> jax.Arr
         (1, *window.shape, 1),
         (1, *window.stride, 1),
         ((0, 0), *window.padding, (0, 0)),
-    )
-
-
-@custom_rule
-def max_pool(x: jax.Array, *, window: Window) -> jax.Array:
-    """Pool `(N, *spatial, C)`. XLA's own gradient of this is slow on a CPU."""
-    return functools.reduce(jnp.maximum, window.taps(x, -math.inf))
-
-
-def _winners(x: jax.Array, window: Window) -> jax.Array:
-    """For each window, the place of its first maximum."""
-    best, *others = window.taps(lax.stop_gradient(x), -math.inf)
-    winner = jnp.zeros_like(best, jnp.int8)
-    for place, tap in enumerate(others, start=1):
-        winner, best = jnp.where(tap > best, place, winner), jnp.maximum(best, tap)
-    return winner
-
-
-@max_pool.def_rrule
-def _max_pool_rrule(x: jax.Array, *, window: Window) -> Any:
-    # The remainder changes no place. XLA takes it for costly, and so stores the winners
-    # where it would find them again for each sample of a window.
-    winner = lax.rem(_winners(x, window), np.int8(_MAX_TAPS + 1))
-
-    def pullback(dy: jax.Array) -> jax.Array:
-        if window.stride == window.shape and window.padded == window.spatial:
-            return _tile(dy, winner, window)
-        taps = [jnp.where(winner == place, dy, 0) for place in range(window.size)]
-        return total(window.spread(taps))
-
-    return max_pool(x, window=window), pullback
-
-
-def _tile(dy: jax.Array, winner: jax.Array, window: Window) -> jax.Array:
-    """The pullback of windows that tile the input: a broadcast and no sum."""
-    inner = range(2, 2 * len(window.shape) + 1, 2)
-    outer = [0, *(axis - 1 for axis in inner), inner[-1] + 1]
-    places = np.expand_dims(
-        np.arange(window.size, dtype=np.int8).reshape(window.shape), outer
-    )
-    tiles = jnp.where(
-        jnp.expand_dims(winner, inner) == places, jnp.expand_dims(dy, inner), 0
-    )
-    covered = [n * k for n, k in zip(window.out, window.shape, strict=True)]
-    rest = [(0, n - m) for n, m in zip(window.spatial, covered, strict=True)]
-    merged = jnp.reshape(
-        tiles, (len(dy), *covered, dy.shape[-1]), out_sharding=batch_sharding(dy)
-    )
-    return jnp.pad(merged, [(0, 0), *rest, (0, 0)])
-
-
-@max_pool.def_frule
-def _max_pool_frule(primals: Any, tangents: Any, *, window: Window) -> Any:
-    winner = _winners(primals[0], window).astype(jnp.int32)
-    change = lax.select_n(winner, *window.taps(tangents[0]))
-    return max_pool(*primals, window=window), change
-
-
-for _stride in (2, 1):
-    max_pool.def_example(
-        lambda: (jax.random.normal(jax.random.key(0), (2, 5, 4, 2)),),
-        kwargs={"window": make_window("MaxPool", (5, 4), (2, 2), _stride, 1, "valid")},
     )

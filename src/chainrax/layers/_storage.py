@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from chainrax._support.leaves import is_array, is_numeric
-from chainrax._support.messages import describe
 from chainrax._support.paths import leaf_names, leaf_paths
-from chainrax.layers._format import Content, decode, encode
+from chainrax._support.words import describe
+from chainrax.layers._file_format import Content, decode, encode
 from chainrax.layers._frozen import unfreeze
 
 Tree = TypeVar("Tree")

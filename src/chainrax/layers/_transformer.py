@@ -1,6 +1,7 @@
 """The spatial transformer of Jaderberg et al. (2015)."""
 
 import math
+from dataclasses import KW_ONLY
 from typing import Any
 
 import jax
@@ -9,12 +10,13 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from chainrax import interp
-from chainrax._support.validation import check_batches, sizes_per_axis, spatial_rank
-from chainrax.layers._adapters import as_layer
-from chainrax.layers._context import inside, locate
-from chainrax.layers._inner import call_inner
-from chainrax.layers._layer import Layer, constant
-from chainrax.layers._precision import match_inputs
+from chainrax._support.images import check_batches, spatial_rank
+from chainrax._support.options import sizes_per_axis
+from chainrax.layers._base.dtypes import match_inputs
+from chainrax.layers._base.entries import as_layer
+from chainrax.layers._base.inner_call import call_inner
+from chainrax.layers._base.layer import Layer, constant
+from chainrax.layers._base.place import inside, locate
 from chainrax.layers._warps import (
     Affine,
     FreeForm,
@@ -58,15 +60,16 @@ class SpatialTransformer(Layer):
     """
 
     localizer: Any
-    transform: Warp | str = constant(default=Affine(), kw_only=True)
-    out_shape: tuple[int, ...] | None = constant(default=None, kw_only=True)
-    degree: int = constant(default=2, kw_only=True)
-    boundary: str | None = constant(default=None, kw_only=True)
-    grid: str = constant(default="on_cell", kw_only=True)
-    extrapolate: str = constant(default="fill", kw_only=True)
-    fill: float = constant(default=0.0, kw_only=True)
-    prefilter: bool = constant(default=True, kw_only=True)
-    backend: str = constant(default="auto", kw_only=True)
+    _: KW_ONLY
+    transform: Warp | str = constant(Affine())
+    out_shape: tuple[int, ...] | None = constant(None)
+    degree: int = constant(2)
+    boundary: str | None = constant(None)
+    grid: str = constant("on_cell")
+    extrapolate: str = constant("fill")
+    fill: float = constant(0.0)
+    prefilter: bool = constant(True)
+    backend: str = constant("auto")
 
     def __post_init__(self) -> None:
         is_foreign = not isinstance(self.localizer, Layer)

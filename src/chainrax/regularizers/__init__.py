@@ -1,8 +1,8 @@
 """Penalties on any pytree of parameters, with hand-written rules for both modes."""
 
-from chainrax.regularizers._fields import bending_energy, total_variation
 from chainrax.regularizers._norms import elastic_net, group_lasso, l1, l2
 from chainrax.regularizers._selection import mask
+from chainrax.regularizers._smoothness import bending_energy, total_variation
 
 __all__ = [
     "bending_energy",

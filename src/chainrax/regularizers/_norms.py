@@ -1,37 +1,36 @@
 """Penalties on the size of parameters."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
+from chainrax._support.leaves import PyTree, is_tracer
 from chainrax._support.paths import Patterns
 from chainrax.regularizers._penalty import (
     Penalty,
-    define_rules,
     direction,
+    penalty_rule,
     safe_root,
     squared,
 )
 from chainrax.regularizers._selection import selected
-from chainrax.rules import custom_rule, ignore_derivatives
+from chainrax.rules import ignore_derivatives
 
 
-@custom_rule
+@penalty_rule
 def l2(
-    model: Any,
+    model: PyTree,
     *,
     biases: bool = False,
     select: Patterns = None,
     exclude: Patterns = None,
-) -> jax.Array:
+) -> Penalty:
     """The sum of the squares of a model's float parameters.
 
     Frozen layers and state, such as batch statistics, are left out. Half precision is
     summed in float32.
 
     Args:
-        model: Any pytree: layers, dicts, or Flax NNX or Equinox modules.
+        model: PyTree pytree: layers, dicts, or Flax NNX or Equinox modules.
         biases: Also take the leaves named `bias`, `bias_*` or `*_bias`.
         select: Take only the leaves whose path holds one of these parts, such as
             `"layers[0]"`, `"encoder.*.kernel"` or the name of a Chain's entry; or a
@@ -47,22 +46,18 @@ def l2(
         >>> float(l2({"w": jnp.array([1.0, 2.0]), "bias": jnp.ones(9)}))
         5.0
     """
-    return _l2(model, biases=biases, select=select, exclude=exclude).total(model)
+    chosen = selected("l2", model, biases, select, exclude)
+    return Penalty(model, chosen, lambda w: squared(w).sum(), lambda w: 2 * w.conj())
 
 
-def _l2(model: Any, **selection: Any) -> Penalty:
-    chosen = selected("l2", model, **selection)
-    return Penalty(chosen, lambda w: squared(w).sum(), lambda w: 2 * w.conj())
-
-
-@custom_rule
+@penalty_rule
 def l1(
-    model: Any,
+    model: PyTree,
     *,
     biases: bool = False,
     select: Patterns = None,
     exclude: Patterns = None,
-) -> jax.Array:
+) -> Penalty:
     """The sum of absolute values, with a zero gradient at zero. See `l2`.
 
     Examples:
@@ -71,24 +66,19 @@ def l1(
         >>> float(l1({"w": jnp.array([1.0, -2.0])}))
         3.0
     """
-    return _l1(model, biases=biases, select=select, exclude=exclude).total(model)
+    chosen = selected("l1", model, biases, select, exclude)
+    return Penalty(model, chosen, lambda w: abs(w).sum(), direction)
 
 
-def _l1(model: Any, **selection: Any) -> Penalty:
-    return Penalty(
-        selected("l1", model, **selection), lambda w: abs(w).sum(), direction
-    )
-
-
-@custom_rule
+@penalty_rule
 def elastic_net(
-    model: Any,
+    model: PyTree,
     *,
     l1_ratio: float = 0.5,
     biases: bool = False,
     select: Patterns = None,
     exclude: Patterns = None,
-) -> jax.Array:
+) -> Penalty:
     """`l1_ratio * l1(model) + (1 - l1_ratio) * l2(model)`. See `l2`.
 
     Examples:
@@ -96,13 +86,7 @@ def elastic_net(
         >>> float(elastic_net({"w": 4.0}, l1_ratio=0.25))
         13.0
     """
-    return _elastic_net(
-        model, l1_ratio=l1_ratio, biases=biases, select=select, exclude=exclude
-    ).total(model)
-
-
-def _elastic_net(model: Any, *, l1_ratio: Any, **selection: Any) -> Penalty:
-    if not isinstance(l1_ratio, jax.core.Tracer) and not 0 <= l1_ratio <= 1:
+    if not is_tracer(l1_ratio) and not 0 <= l1_ratio <= 1:
         raise ValueError(
             f"elastic_net: l1_ratio must be from 0 to 1, but is {l1_ratio}."
         )
@@ -112,21 +96,22 @@ def _elastic_net(model: Any, *, l1_ratio: Any, **selection: Any) -> Penalty:
         return ratio * first + (1 - ratio) * second
 
     return Penalty(
-        selected("elastic_net", model, **selection),
+        model,
+        selected("elastic_net", model, biases, select, exclude),
         lambda w: mix(abs(w), squared(w)).sum(),
         lambda w: mix(direction(w), 2 * w.conj()),
     )
 
 
-@custom_rule
+@penalty_rule
 def group_lasso(
-    model: Any,
+    model: PyTree,
     *,
     axis: int | None = -1,
     biases: bool = False,
     select: Patterns = None,
     exclude: Patterns = None,
-) -> jax.Array:
+) -> Penalty:
     """The sum of the Euclidean norms of groups, with a zero gradient for a zero group.
 
     Each index along `axis` is a group: by default each output unit or filter (for
@@ -139,12 +124,7 @@ def group_lasso(
         >>> float(group_lasso({"w": jnp.array([[3.0, 0.0], [4.0, 0.0]])}))
         5.0
     """
-    return _group_lasso(
-        model, axis=axis, biases=biases, select=select, exclude=exclude
-    ).total(model)
 
-
-def _group_lasso(model: Any, *, axis: int | None, **selection: Any) -> Penalty:
     def norms(w: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Each group's norm, and the gradient of their sum."""
         if axis is not None and w.ndim and not -w.ndim <= axis < w.ndim:
@@ -163,18 +143,8 @@ def _group_lasso(model: Any, *, axis: int | None, **selection: Any) -> Penalty:
         return scale * root, scaled.conj() * inverse.astype(w.dtype)
 
     return Penalty(
-        selected("group_lasso", model, **selection),
+        model,
+        selected("group_lasso", model, biases, select, exclude),
         lambda w: norms(w)[0].sum(),
         lambda w: norms(w)[1],
     )
-
-
-def _example() -> tuple[Any]:
-    weight = jax.random.normal(jax.random.key(0), (3, 4))
-    return ({"weight": weight, "bias": weight[0], "activation": jnp.tanh},)
-
-
-define_rules(l2, _l2, _example)
-define_rules(l1, _l1, _example)
-define_rules(elastic_net, _elastic_net, _example)
-define_rules(group_lasso, _group_lasso, _example)

@@ -1,13 +1,17 @@
 """What every penalty shares: a sum over selected leaves, and its two rules."""
 
+import functools
+import inspect
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, ParamSpec
 
 import jax
 import jax.numpy as jnp
 
-from chainrax._support.leaves import total
-from chainrax.rules import CustomRule, ZeroTangent
+from chainrax._support.leaves import PyTree, total
+from chainrax.rules import CustomRule, ZeroTangent, custom_rule
+
+P = ParamSpec("P")
 
 
 class Penalty(NamedTuple):
@@ -18,13 +22,14 @@ class Penalty(NamedTuple):
         slope: Its gradient, in JAX's convention for complex numbers.
     """
 
+    model: PyTree
     chosen: list[bool]
     value: Callable[[jax.Array], jax.Array]
     slope: Callable[[jax.Array], jax.Array]
 
-    def total(self, model: Any) -> jax.Array:
+    def total(self) -> jax.Array:
         """The penalty of the model."""
-        pairs = zip(jax.tree.leaves(model), self.chosen, strict=True)
+        pairs = zip(jax.tree.leaves(self.model), self.chosen, strict=True)
         return _sum(self.value(_widened(leaf)) for leaf, flag in pairs if flag)
 
 
@@ -39,15 +44,22 @@ def _sum(terms: Iterable[jax.Array]) -> jax.Array:
         return total(terms)
 
 
-def define_rules(
-    function: CustomRule[..., jax.Array],
-    make: Callable[..., Penalty],
-    example: Callable[[], Any],
-) -> None:
-    """Give `function(model, **options)` the rules of `make(model, **options)`."""
+def penalty_rule(
+    make: Callable[P, Penalty],
+) -> CustomRule[P, jax.Array]:
+    """Turn `make(model, **options)` into the function that sums it, with both rules."""
 
-    def rrule(model: Any, **options: Any) -> Any:
-        penalty = make(model, **options)
+    @functools.wraps(make)
+    def primal(*args: P.args, **kwargs: P.kwargs) -> jax.Array:
+        return make(*args, **kwargs).total()
+
+    signature = inspect.signature(make).replace(return_annotation=jax.Array)
+    vars(primal)["__signature__"] = signature
+    function: CustomRule[..., jax.Array] = custom_rule(primal)
+    describe: Callable[..., Penalty] = make
+
+    def rrule(model: PyTree, **options: Any) -> Any:
+        penalty = describe(model, **options)
         leaves, treedef = jax.tree.flatten(model)
 
         def for_leaf(leaf: Any, dy: jax.Array) -> jax.Array:
@@ -64,7 +76,7 @@ def define_rules(
         return function(model, **options), pullback
 
     def frule(primals: Any, tangents: Any, **options: Any) -> Any:
-        penalty, y = make(*primals, **options), function(*primals, **options)
+        penalty, y = describe(*primals, **options), function(*primals, **options)
         treedef: Any = jax.tree.structure(primals)
         rows = zip(
             jax.tree.leaves(primals),
@@ -81,7 +93,14 @@ def define_rules(
 
     function.def_rrule(rrule)
     function.def_frule(frule, markers=True)
-    function.def_example(example)
+    function.def_example(_example)
+    return function
+
+
+def _example() -> tuple[PyTree]:
+    """A model whose weight is also a field, so that it suits every penalty."""
+    weight = jax.random.normal(jax.random.key(0), (1, 4, 3, 2))
+    return ({"weight": weight, "bias": 2 * weight, "activation": jnp.tanh},)
 
 
 def squared(x: jax.Array) -> jax.Array:

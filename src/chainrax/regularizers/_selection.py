@@ -1,10 +1,11 @@
 """Which leaves of a model a penalty applies to."""
 
 import re
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 
+from chainrax._support.leaves import PyTree
 from chainrax._support.parameters import key_name, parameter_keys
 from chainrax._support.paths import Keys, Patterns, leaf_names, matching
 
@@ -20,7 +21,7 @@ def _is_bias(keys: Keys) -> bool:
 
 
 def selected(
-    where: str, model: Any, *, biases: bool, select: Patterns, exclude: Patterns
+    where: str, model: PyTree, biases: bool, select: Patterns, exclude: Patterns
 ) -> list[bool]:
     """For each leaf, whether it is penalised."""
     flags = [
@@ -62,5 +63,5 @@ def mask(
         {'bias': False, 'w': True}
         >>> optimizer = optax.adamw(1e-3, mask=regularizers.mask)
     """
-    flags = selected("mask", model, biases=biases, select=select, exclude=exclude)
+    flags = selected("mask", model, biases, select, exclude)
     return jax.tree.unflatten(jax.tree.structure(model), flags)

@@ -1,20 +1,19 @@
-"""Layers that let functions and other libraries' modules stand in a Chain."""
+"""Letting a function, or another library's module, stand where a layer does."""
 
 import operator
 from collections.abc import Iterator, Mapping
-from typing import Any, Self
+from typing import Any
 
 import jax
 from flax import serialization
 
 from chainrax._support.leaves import is_array, is_differentiable
-from chainrax._support.parameters import floats_are_settings
+from chainrax._support.parameters import floats_are_settings, is_instance, is_state
 from chainrax._support.paths import Keys
-from chainrax.layers._closures import is_function
-from chainrax.layers._constants import as_static
-from chainrax.layers._foreign import refuse_untrainable, stateful_error
-from chainrax.layers._layer import Layer, constant
-from chainrax.layers._static import unwrap
+from chainrax.layers._base.layer import Layer
+from chainrax.layers._constants.captures import is_function
+from chainrax.layers._constants.fingerprint import unwrap
+from chainrax.layers._constants.hashable import as_static
 
 
 @jax.tree_util.register_static
@@ -41,7 +40,7 @@ class Static:
 serialization.register_serialization_state(Static, lambda _: {}, lambda old, _: old)
 
 
-class Module(Layer):
+class ForeignModule(Layer):
     """A callable pytree whose leaves are not all arrays, such as Equinox's MLP.
 
     Plain `jax.jit` and `jax.grad` refuse such leaves, so they are kept as `Static`.
@@ -65,46 +64,6 @@ class Module(Layer):
         )
 
 
-class Linen(Layer):
-    """A stateless Flax Linen module together with its parameters, as a layer.
-
-    Attributes:
-        module: The unbound module.
-        params: Its `"params"` collection.
-
-    Examples:
-        >>> import flax.linen as nn, jax, jax.numpy as jnp
-        >>> from chainrax.layers import Chain, Linen
-        >>> x = jnp.ones((5, 3))
-        >>> norm = Linen.init(nn.LayerNorm(), x, key=jax.random.key(0))
-        >>> Chain(norm, jnp.tanh)(x).shape
-        (5, 3)
-    """
-
-    module: Any = constant()
-    params: Any
-
-    @classmethod
-    def init(cls, module: Any, x: Any, *, key: jax.Array) -> Self:
-        """Initialise `module` for inputs like `x`.
-
-        Raises:
-            TypeError: If the module has variables other than parameters.
-        """
-        variables = dict(module.init(key, x))
-        params = variables.pop("params", {})
-        if variables:
-            state = f"the collection {next(iter(variables))!r}"
-            raise stateful_error("Linen.init", module, state)
-        return cls(module, params)
-
-    def __call__(self, x: Any) -> Any:
-        return self.module.apply({"params": self.params}, x)
-
-    def _repr_arguments(self) -> list[tuple[str | None, Any]]:
-        return [("module", type(unwrap(self.module))), ("params", self.params)]
-
-
 def as_layer(entry: Any, where: str) -> Any:
     """Make `entry` a pytree whose leaves are its parameters and nothing else."""
     if isinstance(entry, type) or not callable(entry):
@@ -121,7 +80,7 @@ def as_layer(entry: Any, where: str) -> Any:
     if all(map(operator.is_, kept, leaves)):
         return entry
     rebuilt = jax.tree.unflatten(treedef, kept)
-    return rebuilt if isinstance(entry, Layer) else Module(rebuilt)
+    return rebuilt if isinstance(entry, Layer) else ForeignModule(rebuilt)
 
 
 def _stays_a_leaf(entry: Any, leaf: Any) -> bool:
@@ -143,7 +102,7 @@ def as_given(layer: Any) -> Any:
     """Undo `as_layer`."""
     if isinstance(layer, Static):
         return unwrap(layer.value)
-    return layer.restored() if isinstance(layer, Module) else layer
+    return layer.restored() if isinstance(layer, ForeignModule) else layer
 
 
 def _diagnose(entry: Any) -> str:
@@ -153,3 +112,28 @@ def _diagnose(entry: Any) -> str:
         stars = "**" if isinstance(entry, Mapping) else "*"
         return f"is a {type(entry).__name__}. Unpack it: Chain({stars}layers)."
     return f"is of type {type(entry).__name__}, which cannot be called."
+
+
+def refuse_untrainable(layer: Any, where: str) -> None:
+    """Refuse a layer that is or holds a module with state, or a bare Linen module."""
+    for keys, node in jax.tree.leaves_with_path(layer, is_leaf=is_state):
+        path = jax.tree_util.keystr(keys)
+        if is_state(node):
+            raise stateful_error(where, layer, f"{type(node).__name__} at {path}")
+        if is_instance(node, "flax.linen", "Module"):
+            raise TypeError(
+                f"{where}{path} is a Flax Linen module, which does not carry its "
+                "parameters as leaves, so they would not be trained. Use "
+                "layers.Linen.init(module, x, key=key), or "
+                "layers.Linen(module, params)."
+            )
+
+
+def stateful_error(where: str, module: Any, state: str) -> TypeError:
+    """The error for a module whose `state` would have to change."""
+    return TypeError(
+        f"{where}: {type(module).__name__} has state ({state}), which an immutable "
+        "layer cannot update: statistics would stand still and random masks would "
+        "repeat. Build the outer model with that library, and put chainrax layers "
+        "inside it."
+    )

@@ -10,10 +10,10 @@ from typing import Any, NoReturn, Self, cast, dataclass_transform
 import jax
 from flax import struct
 
-from chainrax._support.messages import describe
 from chainrax._support.parameters import holds_parameters
-from chainrax.layers._constants import as_static
-from chainrax.layers._repr import layer_repr
+from chainrax._support.words import describe
+from chainrax.layers._base.repr import layer_repr
+from chainrax.layers._constants.hashable import as_static
 
 
 def constant(default: Any = dataclasses.MISSING, *, kw_only: bool = False) -> Any:
@@ -21,7 +21,8 @@ def constant(default: Any = dataclasses.MISSING, *, kw_only: bool = False) -> An
 
     A constant is part of the tree's structure and not one of its leaves, so it is
     never traced, trained, regularized, perturbed by the checker or saved. It must be
-    hashable: a number, a string, a tuple or a function.
+    hashable: a number, a string, a tuple or a function. List constants after the
+    fields that have no default, since a type checker takes each for optional.
 
     Args:
         default: The value when the constructor is given none.
@@ -43,7 +44,8 @@ def constant(default: Any = dataclasses.MISSING, *, kw_only: bool = False) -> An
     )
 
 
-@dataclass_transform(field_specifiers=(constant, struct.field))
+# Were `constant` listed here, type checkers would not see the default in `constant(2)`.
+@dataclass_transform(field_specifiers=(struct.field,))
 class Layer(struct.PyTreeNode, eq=False, repr=False):
     """An immutable pytree that can be called: the base class of all layers.
 
@@ -66,7 +68,7 @@ class Layer(struct.PyTreeNode, eq=False, repr=False):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         for name in {"__init__", "__post_init__"} & vars(cls).keys():
-            setattr(cls, name, _then_settle(vars(cls)[name]))
+            setattr(cls, name, _then_check_constants(vars(cls)[name]))
         # The generated __eq__ and __hash__ would look at arrays and break jit(model).
         super().__init_subclass__(**{"eq": False, "repr": False, **kwargs})
         cls.__setattr__ = _refuse_assignment  # type: ignore[assignment]
@@ -75,9 +77,9 @@ class Layer(struct.PyTreeNode, eq=False, repr=False):
     def __post_init__(self) -> None:
         for name in _constant_names(cast(Any, type(self))):
             value = getattr(self, name)
-            settled = as_static(value, f"{type(self).__name__}.{name}")
-            if settled is not value:
-                object.__setattr__(self, name, settled)
+            hashable = as_static(value, f"{type(self).__name__}.{name}")
+            if hashable is not value:
+                object.__setattr__(self, name, hashable)
 
     def __call__(self, x: Any) -> Any:
         """Apply the layer."""
@@ -101,7 +103,7 @@ class Layer(struct.PyTreeNode, eq=False, repr=False):
         ]
 
 
-def _then_settle(own: Callable[..., None]) -> Callable[..., None]:
+def _then_check_constants(own: Callable[..., None]) -> Callable[..., None]:
     """A subclass's own constructor must not skip the check of its constants."""
 
     @functools.wraps(own)

@@ -10,7 +10,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from chainrax.layers._closures import (
+from chainrax import rules
+from chainrax._support.leaves import is_tracer
+from chainrax.layers._constants.captures import (
     function_name,
     is_function,
     is_importable,
@@ -56,16 +58,18 @@ class StaticFunction:
 
 def comparable(function: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap `function` if building it again would give an unequal object."""
-    return StaticFunction(function) if _is_fresh(function) else function
+    return StaticFunction(function) if _needs_wrapper(function) else function
 
 
-def _is_fresh(value: Any) -> bool:
+def _needs_wrapper(value: Any) -> bool:
     if isinstance(value, tuple | list):
-        return any(map(_is_fresh, value))
+        return any(map(_needs_wrapper, value))
     if not callable(value) or is_importable(value):
         return False
     if _compares_by_fields(value):
-        return any(_is_fresh(getattr(value, f.name)) for f in dataclasses.fields(value))
+        return any(
+            _needs_wrapper(getattr(value, f.name)) for f in dataclasses.fields(value)
+        )
     return is_function(value) or _attributes(value) is not None
 
 
@@ -98,7 +102,7 @@ def _fingerprint(value: Any, parents: tuple[int, ...]) -> Any:
 
     if isinstance(value, StaticFunction):
         return value._key
-    if isinstance(value, jax.core.Tracer):
+    if is_tracer(value):
         return _Identity(value)
     if isinstance(value, jax.Array | np.ndarray):
         return _array_fingerprint(value)
@@ -137,7 +141,7 @@ def _attributes(value: Any) -> dict[str, Any] | None:
         return {f.name: getattr(value, f.name, None) for f in dataclasses.fields(value)}
     # A larger object has slots or native state, which its __dict__ does not show.
     is_plain = kind.__eq__ is object.__eq__ and kind.__basicsize__ <= _PLAIN_SIZE
-    is_code = callable(value) or kind.__module__.startswith("chainrax.rules.")
+    is_code = callable(value) or kind.__module__.startswith(rules.__name__)
     return getattr(value, "__dict__", None) if is_plain and is_code else None
 
 

@@ -8,8 +8,8 @@ import numpy as np
 from flax.core import FrozenDict
 
 from chainrax._support.parameters import holds_parameters
-from chainrax.layers._closures import find_captured, function_name
-from chainrax.layers._static import StaticFunction, comparable
+from chainrax.layers._constants.captures import find_captured, function_name
+from chainrax.layers._constants.fingerprint import StaticFunction, comparable
 
 # JAX calls the constructor whenever it rebuilds a layer, so each function that needs
 # no wrapper is searched once.
@@ -36,10 +36,10 @@ def as_static(value: Any, where: str) -> Any:
             "chainrax.ignore_derivatives if it should not be trained."
         )
     _refuse_hidden_parameters(value, where)
-    settled = comparable(value) if callable(value) else value
-    if settled is value and type(value).__weakrefoffset__:
+    hashable = comparable(value) if callable(value) else value
+    if hashable is value and type(value).__weakrefoffset__:
         _searched[id(value)] = value
-    return settled
+    return hashable
 
 
 def _refuse_hidden_parameters(value: Any, where: str) -> None:

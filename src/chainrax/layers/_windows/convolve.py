@@ -15,9 +15,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from chainrax._support.jax_internals import auto_sharded, vary
 from chainrax._support.leaves import total
-from chainrax.layers._window import Window, batch_sharding, make_window
+from chainrax._support.mesh import auto_sharded, vary
+from chainrax.layers._windows.geometry import Window, batch_sharding, make_window
 from chainrax.rules import Thunk, custom_rule
 
 # Measured limits. Slices are unrolled, so the last two also bound the compile time.

@@ -50,7 +50,7 @@ def decode(where: str, data: bytes) -> Content:
                 Content(file["leaves"], dict(file.get("names", {}))),
                 file["checksums"],
             )
-            spoilt = [
+            damaged = [
                 path
                 for path in {**content.leaves, **checksums}
                 if _checksum(content.leaves[path]) != checksums[path]
@@ -67,6 +67,6 @@ def decode(where: str, data: bytes) -> Content:
             f"{where} has format version {version}, but this chainrax reads up to "
             f"{_VERSION}. Upgrade chainrax."
         )
-    if spoilt:
-        raise ValueError(f"{where} is damaged at {spoilt[0]}. Use another copy.")
+    if damaged:
+        raise ValueError(f"{where} is damaged at {damaged[0]}. Use another copy.")
     return content

@@ -1,21 +1,42 @@
-"""Refusing changes of precision around one layer of a strict Chain."""
+"""Calling a layer that is part of another."""
 
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from chainrax._support.leaves import is_differentiable
-from chainrax.layers._context import Place
-from chainrax.layers._precision import float_dtypes
+from chainrax._support.leaves import is_array, is_differentiable, is_tracer
+from chainrax._support.words import describe, name_of
+from chainrax.layers._base.dtypes import float_dtypes, match_inputs
+from chainrax.layers._base.entries import as_given, refuse_untrainable
+from chainrax.layers._base.place import Place, current_place
 from chainrax.rules import hook, strict
+
+
+def call_inner(layer: Any, x: Any) -> Any:
+    """Call `layer` in its own precision, and name its place in any error."""
+    # A Chain does all this for each of its own entries.
+    if getattr(type(layer), "_only_calls_entries", False):
+        return layer(x)
+    name, place = name_of(as_given(layer)), current_place()
+    refuse_untrainable(layer, f"{name} at {place}")
+    try:
+        x = match_inputs(layer, name, x)
+        return _call_strictly(layer, name, x, place) if place.strict else layer(x)
+    except Exception as error:
+        # The innermost layer has the most exact place, and gets here first.
+        if not hasattr(error, "layer_place"):
+            vars(error)["layer_place"] = str(place)
+            shapes = jax.tree.map(lambda a: describe(a) if is_array(a) else a, x)
+            error.add_note(f"Raised by {name} at {place}, whose input was {shapes}.")
+        raise
 
 
 def _precisions(tree: Any) -> set[str]:
     return {jnp.finfo(dtype).dtype.name for dtype in float_dtypes(tree)}
 
 
-def call_strictly(layer: Any, name: str, x: Any, place: Place) -> Any:
+def _call_strictly(layer: Any, name: str, x: Any, place: Place) -> Any:
     """Call `layer`, and refuse an output or a gradient of another precision."""
     where = f"{name} at {place}"
     expected = _precisions(x) or _precisions(layer)
@@ -35,7 +56,7 @@ def _guard(where: str, tree: Any, what: str) -> Any:
     """Check cotangents, since JAX lets a plain `custom_vjp` return any dtype."""
 
     def guard(leaf: Any) -> Any:
-        if not (isinstance(leaf, jax.core.Tracer) and is_differentiable(leaf)):
+        if not (is_tracer(leaf) and is_differentiable(leaf)):
             return leaf
         dtype = leaf.dtype
 

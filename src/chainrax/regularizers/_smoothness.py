@@ -2,23 +2,22 @@
 
 import itertools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from chainrax._support.images import spatial_rank
+from chainrax._support.leaves import PyTree
 from chainrax._support.paths import Patterns
-from chainrax._support.validation import spatial_rank
-from chainrax.regularizers._penalty import Penalty, define_rules, direction, squared
+from chainrax.regularizers._penalty import Penalty, direction, penalty_rule, squared
 from chainrax.regularizers._selection import selected
-from chainrax.rules import custom_rule
 
 
-@custom_rule
+@penalty_rule
 def total_variation(
-    field: Any, *, select: Patterns = None, exclude: Patterns = None
-) -> jax.Array:
+    field: PyTree, *, select: Patterns = None, exclude: Patterns = None
+) -> Penalty:
     """The sum of the absolute differences between neighbours, along each spatial axis.
 
     Args:
@@ -33,17 +32,13 @@ def total_variation(
         >>> float(total_variation(jnp.array([0.0, 2.0, 1.0]).reshape(1, 3, 1)))
         3.0
     """
-    return _total_variation(field, select=select, exclude=exclude).total(field)
+    return _of_differences("total_variation", field, select, exclude, 1, abs, direction)
 
 
-def _total_variation(field: Any, **selection: Any) -> Penalty:
-    return _of_differences("total_variation", field, selection, 1, abs, direction)
-
-
-@custom_rule
+@penalty_rule
 def bending_energy(
-    field: Any, *, select: Patterns = None, exclude: Patterns = None
-) -> jax.Array:
+    field: PyTree, *, select: Patterns = None, exclude: Patterns = None
+) -> Penalty:
     """The sum of the squared second differences: in 2-D, `xx**2 + 2 xy**2 + yy**2`.
 
     It is zero for an affine field. The arguments are those of `total_variation`.
@@ -54,19 +49,16 @@ def bending_energy(
         >>> float(bending_energy(jnp.array([0.0, 2.0, 1.0]).reshape(1, 3, 1)))
         9.0
     """
-    return _bending_energy(field, select=select, exclude=exclude).total(field)
-
-
-def _bending_energy(field: Any, **selection: Any) -> Penalty:
     return _of_differences(
-        "bending_energy", field, selection, 2, squared, lambda d: 2 * d.conj()
+        "bending_energy", field, select, exclude, 2, squared, lambda d: 2 * d.conj()
     )
 
 
 def _of_differences(
     where: str,
-    field: Any,
-    selection: dict[str, Any],
+    field: PyTree,
+    select: Patterns,
+    exclude: Patterns,
     order: int,
     cost: Callable[[jax.Array], jax.Array],
     cost_slope: Callable[[jax.Array], jax.Array],
@@ -96,12 +88,4 @@ def _of_differences(
                 total += part
         return total
 
-    return Penalty(selected(where, field, biases=True, **selection), value, slope)
-
-
-def _example() -> tuple[jax.Array]:
-    return (jax.random.normal(jax.random.key(0), (1, 4, 3, 2)),)
-
-
-define_rules(total_variation, _total_variation, _example)
-define_rules(bending_energy, _bending_energy, _example)
+    return Penalty(field, selected(where, field, True, select, exclude), value, slope)

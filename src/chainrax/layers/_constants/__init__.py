@@ -1,0 +1,1 @@
+"""Constants and functions as part of a tree's structure, which JAX compares."""

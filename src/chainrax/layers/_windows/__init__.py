@@ -1,0 +1,1 @@
+"""Sliding windows: their geometry, and the rules of convolution and pooling."""

@@ -1,0 +1,65 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import chainrax as cr
+from chainrax.layers import (
+    Chain,
+    Dense,
+    astype,
+)
+from tests.layers.models import KEY, X, build
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.int32, np.float16])
+def test_data_takes_the_models_precision(dtype, x64):
+    value, gradient = jax.value_and_grad(lambda m: m(X.astype(dtype)).sum())(build())
+    assert {x.dtype.name for x in jax.tree.leaves((value, gradient))} == {"float32"}
+    assert astype(build(), jnp.float64)(X).dtype == jnp.float64
+
+
+widening = cr.custom_rule(lambda x: x)
+widening.def_rrule(lambda x: (x, lambda dy: dy.astype(jnp.float64)))
+stock = jax.custom_vjp(lambda x: x)
+stock.defvjp(lambda x: (x, None), lambda _, dy: (dy.astype(jnp.float64),))
+
+
+@pytest.mark.parametrize(
+    ("entry", "x", "message"),
+    [
+        (jnp.sin, np.float64(X), r"Dense at layers\[0\].*input is float64"),
+        (lambda x: x.astype(jnp.float64), X, r"layers\[1\].*output is float64"),
+        (widening, X, r"layers\[1\].*strict mode refuses"),
+        (stock, X, r"layers\[1\].*gradient of the input is float64"),
+    ],
+)
+def test_a_strict_chain_names_the_layer(entry, x, message, x64):
+    model = Chain(Dense.init(3, 2, key=KEY), entry, strict=True)
+    with pytest.raises(TypeError, match=message):
+        jax.grad(lambda m: m(x).sum())(model)
+
+
+def test_a_strict_chain_changes_no_derivative():
+    def hessian(strict):
+        return jax.hessian(lambda x: Chain(build(), jnp.tanh, strict=strict)(x).sum())(
+            X[0]
+        )
+
+    np.testing.assert_allclose(hessian(True), hessian(False), rtol=1e-5)
+
+
+HIDDEN = Dense.init(3, 3, key=KEY)
+
+
+@pytest.mark.parametrize(
+    ("action", "message"),
+    [
+        (lambda: astype(HIDDEN, "single precision"), "must be a float type"),
+        (lambda: astype(HIDDEN, jnp.complex64), "must be a real float type"),
+        (lambda: astype(HIDDEN, jnp.float64), "64-bit mode"),
+    ],
+)
+def test_bad_input_is_explained(action, message):
+    with pytest.raises((TypeError, ValueError, LookupError), match=message):
+        action()
