@@ -1,13 +1,26 @@
 """Keeping pickles independent of the private modules in which things are defined."""
 
+import functools
 import inspect
 import pkgutil
 import sys
 import types
+from typing import Any
 
 # The private names that pickles of version 0.1.0 hold, where they have moved since:
 # "old.module:name": "new.module:name", both below `chainrax`.
 MOVED: dict[str, str] = {
+    "layers._adapters:Linen": "layers:Linen",
+    "layers._adapters:Module": "layers:_ForeignModule",
+    "layers._adapters:Static": "layers:_Static",
+    "layers._affine:identity": "layers:_identity",
+    "layers._layer:Layer": "layers:Layer",
+    "layers._layer:constant": "layers:constant",
+    "layers._nnx_module:NnxLayer": "layers:_NnxLayer",
+    "layers._static:StaticFunction": "layers:_StaticFunction",
+    "layers._to_nnx:to_nnx": "layers:to_nnx",
+    "regularizers._fields:bending_energy": "regularizers:bending_energy",
+    "regularizers._fields:total_variation": "regularizers:total_variation",
     "interp._axis:Axis": "interp._interpolate:Stored",
     "interp._axis:Plan": "interp._interpolate:Stored",
     "interp._library:BackendInfo": "interp._backends.loader:BackendInfo",
@@ -52,11 +65,26 @@ def publish(package: str) -> None:
     namespace = sys.modules[package]
     for name in namespace.__all__:
         _adopt(getattr(namespace, name), package)
-    for old, new in MOVED.items():
-        module, name = f"chainrax.{old}".split(":")
+    for module in {f"chainrax.{old.partition(':')[0]}" for old in MOVED}:
         if module.startswith(f"{package}."):
             home = sys.modules.setdefault(module, types.ModuleType(module))
-            setattr(home, name, pkgutil.resolve_name(f"chainrax.{new}"))
+            # Looked up on demand, since one of the names needs a slow import.
+            vars(home)["__getattr__"] = functools.partial(_find_moved, module)
+
+
+def publish_private(package: str, *values: Any) -> None:
+    """Let pickles find private classes and functions as `package._Name`."""
+    for value in values:
+        _adopt(value, package)
+        value.__qualname__ = f"_{value.__name__}"
+        setattr(sys.modules[package], value.__qualname__, value)
+
+
+def _find_moved(module: str, name: str) -> object:
+    new = MOVED.get(f"{module.removeprefix('chainrax.')}:{name}")
+    if new is None:
+        raise AttributeError(f"module {module!r} has no attribute {name!r}")
+    return pkgutil.resolve_name(f"chainrax.{new}")
 
 
 def _adopt(value: object, package: str) -> None:

@@ -1,7 +1,14 @@
 """Layers: immutable pytrees that work under plain JAX transforms and Optax."""
 
+import importlib
+from typing import TYPE_CHECKING
+
+from chainrax._support import pickles
+from chainrax.layers._base.entries import ForeignModule, Static
 from chainrax.layers._base.layer import Layer, constant
+from chainrax.layers._base.weight_and_bias import identity
 from chainrax.layers._chain import Chain
+from chainrax.layers._constants.fingerprint import StaticFunction
 from chainrax.layers._conv import Conv
 from chainrax.layers._dense import Dense, flatten
 from chainrax.layers._flax import Linen, to_nnx
@@ -36,3 +43,13 @@ __all__ = [
     "to_nnx",
     "unfreeze",
 ]
+
+pickles.publish(__name__)
+pickles.publish_private(__name__, ForeignModule, Static, StaticFunction, identity)
+
+if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
+
+    def __getattr__(name: str) -> type:
+        if name != "_NnxLayer":  # which pickles name, and which is slow to import
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return importlib.import_module(f"{__name__}._base.nnx_module").NnxLayer

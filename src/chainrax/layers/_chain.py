@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Self, overload
 
 import jax
 
+from chainrax._support.leaves import PyTree
 from chainrax._support.paths import Keys
 from chainrax.layers._base.entries import as_given, as_layer, is_bare
 from chainrax.layers._base.inner_call import call_inner
@@ -105,7 +106,7 @@ class Chain(Layer, init=False):
         object.__setattr__(self, "names", tuple(names) if any(names) else ())
         object.__setattr__(self, "strict", strict)
 
-    def __call__(self, x: Any) -> Any:
+    def __call__(self, x: PyTree) -> PyTree:
         for index, (name, layer) in enumerate(self._items()):
             step = f"layers[{index}]"
             label = f"{step} ({name!r})" if name else step

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.nn.initializers import Initializer
 from jax.typing import ArrayLike, DTypeLike
 
-from chainrax._support.options import positive_int, sizes_per_axis
+from chainrax._support.validation import positive_int, sizes_per_axis
 from chainrax.layers._base.dtypes import convert
 from chainrax.layers._base.layer import Layer, constant
 from chainrax.layers._base.place import locate

@@ -5,6 +5,7 @@ from typing import Any, Self
 import jax
 from flax import struct
 
+from chainrax._support.leaves import PyTree
 from chainrax.layers._base.entries import as_layer, stateful_error
 from chainrax.layers._base.layer import Layer
 from chainrax.layers._constants.fingerprint import unwrap
@@ -30,7 +31,7 @@ class Linen(Layer):
     params: Any
 
     @classmethod
-    def init(cls, module: Any, x: Any, *, key: jax.Array) -> Self:
+    def init(cls, module: Any, x: PyTree, *, key: jax.Array) -> Self:
         """Initialise `module` for inputs like `x`.
 
         Raises:
@@ -43,7 +44,7 @@ class Linen(Layer):
             raise stateful_error("Linen.init", module, state)
         return cls(module, params)
 
-    def __call__(self, x: Any) -> Any:
+    def __call__(self, x: PyTree) -> PyTree:
         return self.module.apply({"params": self.params}, x)
 
     def _repr_arguments(self) -> list[tuple[str | None, Any]]:

@@ -11,7 +11,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from chainrax._support.leaves import is_differentiable
-from chainrax._support.options import sizes_per_axis
+from chainrax._support.validation import sizes_per_axis
 from chainrax.layers._base.layer import Layer, constant
 from chainrax.layers._base.place import locate
 from chainrax.layers._windows.geometry import (

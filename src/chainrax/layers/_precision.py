@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from chainrax._support.leaves import Leaf
 from chainrax.layers._base.dtypes import is_float_array, parameter_dtype
 
 Tree = TypeVar("Tree")
@@ -32,7 +33,7 @@ def astype(model: Tree, dtype: DTypeLike) -> Tree:
         raise TypeError(f"astype: dtype must be a real float type, but is {real}.")
     complex_ = jnp.complex128 if real.itemsize == 8 else jnp.complex64
 
-    def convert(leaf: Any) -> Any:
+    def convert(leaf: Leaf) -> Any:
         if not is_float_array(leaf):
             return leaf
         return jnp.asarray(leaf, complex_ if jnp.iscomplexobj(leaf) else real)

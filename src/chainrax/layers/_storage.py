@@ -12,36 +12,36 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from chainrax._support.leaves import is_array, is_numeric
+from chainrax._support.leaves import Leaf, PyTree, is_array, is_numeric
+from chainrax._support.messages import describe
 from chainrax._support.paths import leaf_names, leaf_paths
-from chainrax._support.words import describe
 from chainrax.layers._file_format import Content, decode, encode
 from chainrax.layers._frozen import unfreeze
 
 Tree = TypeVar("Tree")
 
 
-def _is_stored(leaf: Any) -> bool:
+def _is_stored(leaf: Leaf) -> bool:
     return is_array(leaf) or is_numeric(leaf)
 
 
-def _is_key(leaf: Any) -> bool:
+def _is_key(leaf: Leaf) -> bool:
     return is_array(leaf) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
-def _by_path(model: Any) -> dict[str, Any]:
+def _by_path(model: PyTree) -> dict[str, Any]:
     """Freezing does not change a path, so it may differ between saving and loading."""
     thawed = unfreeze(model)
     return dict(zip(leaf_paths(thawed, "model"), jax.tree.leaves(thawed), strict=True))
 
 
-def _names(model: Any, paths: Iterable[str]) -> dict[str, str]:
+def _names(model: PyTree, paths: Iterable[str]) -> dict[str, str]:
     pairs = zip(leaf_names(model, "model"), paths, strict=True)
     # The name of a leaf in a box is only the start of its path.
     return {name: path for name, path in pairs if not path.startswith(name)}
 
 
-def _to_host(path: str, leaf: Any) -> np.ndarray:
+def _to_host(path: str, leaf: Leaf) -> np.ndarray:
     """A leaf as an array that `load` is sure to read."""
     if _is_key(leaf):
         leaf = jax.random.key_data(leaf)
@@ -58,7 +58,7 @@ def _native(dtype: Any) -> Any:
     return dtype if dtype.isnative else dtype.newbyteorder("=")
 
 
-def save(path: str | os.PathLike[str], model: Any) -> None:
+def save(path: str | os.PathLike[str], model: PyTree) -> None:
     """Write the arrays and numbers of any pytree to a file, atomically.
 
     Constants and functions are not stored: `load` takes those from a model that the
@@ -167,7 +167,7 @@ def _check_path(where: str, path: Any) -> None:
         )
 
 
-def _restore(where: str, array: np.ndarray, like: Any) -> Any:
+def _restore(where: str, array: np.ndarray, like: PyTree) -> Any:
     has_dtype = is_array(like)
     expected = like if has_dtype else np.asarray(like)
     if _is_key(like):

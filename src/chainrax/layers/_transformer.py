@@ -10,8 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from chainrax import interp
-from chainrax._support.images import check_batches, spatial_rank
-from chainrax._support.options import sizes_per_axis
+from chainrax._support.validation import check_batches, sizes_per_axis, spatial_rank
 from chainrax.layers._base.dtypes import match_inputs
 from chainrax.layers._base.entries import as_layer
 from chainrax.layers._base.inner_call import call_inner

@@ -1,5 +1,6 @@
 """Penalties on any pytree of parameters, with hand-written rules for both modes."""
 
+from chainrax._support.pickles import publish
 from chainrax.regularizers._norms import elastic_net, group_lasso, l1, l2
 from chainrax.regularizers._selection import mask
 from chainrax.regularizers._smoothness import bending_energy, total_variation
@@ -13,3 +14,5 @@ __all__ = [
     "mask",
     "total_variation",
 ]
+
+publish(__name__)

@@ -3,7 +3,8 @@
 import jax
 import jax.numpy as jnp
 
-from chainrax._support.leaves import PyTree, is_tracer
+from chainrax._support.jax_internals import is_tracer
+from chainrax._support.leaves import PyTree
 from chainrax._support.paths import Patterns
 from chainrax.regularizers._penalty import (
     Penalty,

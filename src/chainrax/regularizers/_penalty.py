@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, ParamSpec
 import jax
 import jax.numpy as jnp
 
-from chainrax._support.leaves import PyTree, total
+from chainrax._support.leaves import Leaf, PyTree, total
 from chainrax.rules import CustomRule, ZeroTangent, custom_rule
 
 P = ParamSpec("P")
@@ -33,7 +33,7 @@ class Penalty(NamedTuple):
         return _sum(self.value(_widened(leaf)) for leaf, flag in pairs if flag)
 
 
-def _widened(leaf: Any) -> jax.Array:
+def _widened(leaf: Leaf) -> jax.Array:
     """A sum of squares would overflow half precision."""
     leaf = jnp.asarray(leaf)
     return leaf.astype(jnp.float32) if leaf.dtype.itemsize < 4 else leaf
@@ -62,7 +62,7 @@ def penalty_rule(
         penalty = describe(model, **options)
         leaves, treedef = jax.tree.flatten(model)
 
-        def for_leaf(leaf: Any, dy: jax.Array) -> jax.Array:
+        def for_leaf(leaf: Leaf, dy: jax.Array) -> jax.Array:
             slope = penalty.slope(_widened(leaf))
             return (dy.astype(slope.dtype) * slope).astype(jax.typeof(leaf).dtype)
 

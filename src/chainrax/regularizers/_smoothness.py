@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from chainrax._support.images import spatial_rank
 from chainrax._support.leaves import PyTree
 from chainrax._support.paths import Patterns
+from chainrax._support.validation import spatial_rank
 from chainrax.regularizers._penalty import Penalty, direction, penalty_rule, squared
 from chainrax.regularizers._selection import selected
 

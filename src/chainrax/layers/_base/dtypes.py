@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from chainrax._support.leaves import is_array, is_inexact
-from chainrax._support.words import describe
+from chainrax._support.leaves import Leaf, PyTree, is_array, is_inexact
+from chainrax._support.messages import describe
 from chainrax.layers._base.place import current_place, locate
 
 
@@ -30,11 +30,11 @@ def parameter_dtype(dtype: DTypeLike, where: str) -> jnp.dtype:
     return wanted
 
 
-def is_float_array(leaf: Any) -> bool:
+def is_float_array(leaf: Leaf) -> bool:
     return is_array(leaf) and is_inexact(leaf)
 
 
-def float_dtypes(tree: Any) -> set[jnp.dtype]:
+def float_dtypes(tree: PyTree) -> set[jnp.dtype]:
     """The dtypes that JAX gives the float and complex arrays of `tree`."""
     leaves = filter(is_float_array, jax.tree.leaves(tree))
     return {jnp.dtype(jax.dtypes.canonicalize_dtype(leaf.dtype)) for leaf in leaves}
@@ -62,7 +62,7 @@ def convert(
     return x.astype(dtype)
 
 
-def match_inputs(layer: Any, name: str, x: Any) -> Any:
+def match_inputs(layer: Any, name: str, x: PyTree) -> PyTree:
     """Give the float arrays in `x` the precision of the parameters of any layer.
 
     Integers pass, since they may be indices. Where the parameters differ among
@@ -73,7 +73,7 @@ def match_inputs(layer: Any, name: str, x: Any) -> Any:
         return x
     widest = max(precisions, key=lambda dtype: (dtype.itemsize, dtype.name))
 
-    def match(leaf: Any) -> Any:
+    def match(leaf: Leaf) -> Any:
         if (
             not is_float_array(leaf)
             or jnp.finfo(jnp.result_type(leaf)).dtype in precisions

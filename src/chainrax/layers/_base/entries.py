@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from flax import serialization
 
-from chainrax._support.leaves import is_array, is_differentiable
+from chainrax._support.leaves import Leaf, PyTree, is_array, is_differentiable
 from chainrax._support.parameters import floats_are_settings, is_instance, is_state
 from chainrax._support.paths import Keys
 from chainrax.layers._base.layer import Layer
@@ -48,7 +48,7 @@ class ForeignModule(Layer):
 
     module: Any
 
-    def __call__(self, x: Any) -> Any:
+    def __call__(self, x: PyTree) -> PyTree:
         return self.restored()(x)
 
     def _name_keys(self, keys: Keys) -> Keys:
@@ -83,7 +83,7 @@ def as_layer(entry: Any, where: str) -> Any:
     return rebuilt if isinstance(entry, Layer) else ForeignModule(rebuilt)
 
 
-def _stays_a_leaf(entry: Any, leaf: Any) -> bool:
+def _stays_a_leaf(entry: Any, leaf: Leaf) -> bool:
     if isinstance(entry, Layer):
         return not is_function(leaf)
     return is_array(leaf) or (

@@ -5,15 +5,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from chainrax._support.leaves import is_array, is_differentiable, is_tracer
-from chainrax._support.words import describe, name_of
+from chainrax._support.jax_internals import is_tracer
+from chainrax._support.leaves import Leaf, PyTree, is_array, is_differentiable
+from chainrax._support.messages import describe, name_of
 from chainrax.layers._base.dtypes import float_dtypes, match_inputs
 from chainrax.layers._base.entries import as_given, refuse_untrainable
 from chainrax.layers._base.place import Place, current_place
 from chainrax.rules import hook, strict
 
 
-def call_inner(layer: Any, x: Any) -> Any:
+def call_inner(layer: Any, x: PyTree) -> PyTree:
     """Call `layer` in its own precision, and name its place in any error."""
     # A Chain does all this for each of its own entries.
     if getattr(type(layer), "_only_calls_entries", False):
@@ -32,11 +33,11 @@ def call_inner(layer: Any, x: Any) -> Any:
         raise
 
 
-def _precisions(tree: Any) -> set[str]:
+def _precisions(tree: PyTree) -> set[str]:
     return {jnp.finfo(dtype).dtype.name for dtype in float_dtypes(tree)}
 
 
-def _call_strictly(layer: Any, name: str, x: Any, place: Place) -> Any:
+def _call_strictly(layer: Any, name: str, x: PyTree, place: Place) -> Any:
     """Call `layer`, and refuse an output or a gradient of another precision."""
     where = f"{name} at {place}"
     expected = _precisions(x) or _precisions(layer)
@@ -52,10 +53,10 @@ def _call_strictly(layer: Any, name: str, x: Any, place: Place) -> Any:
     return y
 
 
-def _guard(where: str, tree: Any, what: str) -> Any:
+def _guard(where: str, tree: PyTree, what: str) -> Any:
     """Check cotangents, since JAX lets a plain `custom_vjp` return any dtype."""
 
-    def guard(leaf: Any) -> Any:
+    def guard(leaf: Leaf) -> Any:
         if not (is_tracer(leaf) and is_differentiable(leaf)):
             return leaf
         dtype = leaf.dtype

@@ -10,8 +10,9 @@ from typing import Any, NoReturn, Self, cast, dataclass_transform
 import jax
 from flax import struct
 
+from chainrax._support.leaves import PyTree
+from chainrax._support.messages import describe
 from chainrax._support.parameters import holds_parameters
-from chainrax._support.words import describe
 from chainrax.layers._base.repr import layer_repr
 from chainrax.layers._constants.hashable import as_static
 
@@ -81,7 +82,7 @@ class Layer(struct.PyTreeNode, eq=False, repr=False):
             if hashable is not value:
                 object.__setattr__(self, name, hashable)
 
-    def __call__(self, x: Any) -> Any:
+    def __call__(self, x: PyTree) -> PyTree:
         """Apply the layer."""
         raise NotImplementedError(
             f"{type(self).__name__} cannot be called: define __call__(self, x) on it."

@@ -5,8 +5,9 @@ from typing import Any
 import jax
 from flax import nnx
 
-from chainrax._support.leaves import is_differentiable
+from chainrax._support.leaves import Leaf, is_differentiable
 from chainrax._support.parameters import is_variable
+from chainrax._support.pickles import publish_private
 from chainrax.layers._frozen import frozen_mask
 
 
@@ -14,7 +15,7 @@ class NnxLayer(nnx.Module):
     """Holds each trainable array of a layer in a `Param` of its own."""
 
     def __init__(self, layer: Any) -> None:
-        def box(leaf: Any, is_frozen: bool) -> Any:
+        def box(leaf: Leaf, is_frozen: bool) -> Any:
             is_trained = is_differentiable(leaf) and not is_frozen
             return nnx.Param(leaf) if is_trained else nnx.Variable(leaf)
 
@@ -29,3 +30,6 @@ class NnxLayer(nnx.Module):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.layer(*args, **kwargs)
+
+
+publish_private("chainrax.layers", NnxLayer)

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 
 from chainrax._support.leaves import is_array
+from chainrax._support.messages import describe
 from chainrax._support.parameters import frozen_leaves
-from chainrax._support.words import describe
 from chainrax.layers._constants.captures import function_name
 
 _INDENT = "    "

@@ -10,7 +10,7 @@ from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
 
 from chainrax._support.leaves import is_array, is_inexact
-from chainrax._support.words import describe
+from chainrax._support.messages import describe
 from chainrax.layers._base.dtypes import convert, parameter_dtype
 from chainrax.layers._base.place import locate
 

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from chainrax import rules
-from chainrax._support.leaves import is_tracer
+from chainrax._support.jax_internals import is_tracer
 from chainrax.layers._constants.captures import (
     function_name,
     is_function,

@@ -15,8 +15,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from chainrax._support.jax_internals import auto_sharded, vary
 from chainrax._support.leaves import total
-from chainrax._support.mesh import auto_sharded, vary
 from chainrax.layers._windows.geometry import Window, batch_sharding, make_window
 from chainrax.rules import Thunk, custom_rule
 
