@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, ParamSpec
+from typing import Any, NamedTuple, ParamSpec, cast
 
 import jax
 import jax.numpy as jnp
@@ -94,7 +94,7 @@ def penalty_rule(
     function.def_rrule(rrule)
     function.def_frule(frule, markers=True)
     function.def_example(_example)
-    return function
+    return cast(CustomRule[P, jax.Array], function)
 
 
 def _example() -> tuple[PyTree]:
