@@ -1,10 +1,14 @@
-"""The checker's verdicts and cost, beside `check_grads` and PyTorch's `gradcheck`."""
+"""The checker's verdicts and cost, beside `check_grads` and PyTorch's `gradcheck`.
+
+`-k real` scores only the cases that call real code, which need the extra `cases`.
+`-k "real chainrax"` leaves out the peer, and `-k "chainrax det"` picks cases by name.
+"""
 
 import resource
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +21,10 @@ sys.path.insert(0, str(Path(__file__).parents[1]))  # to run as a script too
 
 import chainrax as cr
 from benchmarks import harness
-from chainrax._support.leaves import is_differentiable, split
 from chainrax.layers import Chain, Dense
 from chainrax.regularizers import l2
 from tests.check import gradient_cases, hard_cases, model_cases
+from tests.check.real.case import ACCEPTED, Truth, is_float_array, on_arrays
 
 
 def by_chainrax(case: Any, args: Any) -> bool | None:
@@ -32,17 +36,13 @@ def by_chainrax(case: Any, args: Any) -> bool | None:
 
 def on_floats(function: Any, args: Any) -> tuple[Callable[..., Any], list[Any]]:
     """The peers take only floats, so they are spared the other leaves."""
-    point, skeleton = split(args, is_differentiable)
-
-    def flat(*floats: Any) -> tuple[Any, ...]:
-        value = function(*skeleton.fill(floats))
-        return tuple(filter(is_differentiable, jax.tree.leaves(value)))
-
-    return flat, point
+    return on_arrays(
+        function, args, lambda x: is_float_array(x) or isinstance(x, float | complex)
+    )
 
 
-def by_check_grads(case: Any, args: Any) -> bool:
-    flat, floats = on_floats(case.fn, args)
+def by_check_grads(case: Any, args: Any, flatten: Any = on_floats) -> bool:
+    flat, floats = flatten(case.fn, args)
     try:
         jax.test_util.check_grads(flat, floats, order=1, modes=["rev"])
     except Exception:
@@ -85,26 +85,75 @@ def by_gradcheck(torch: Any, case: Any, args: Any) -> bool:
         jax.config.update("jax_enable_x64", False)
 
 
-def score(
-    title: str, cases: Any, name: str, check: Callable[..., Any]
-) -> dict[str, Any]:
-    """Count the wrong verdicts. Every check compiles afresh, as a user's does."""
-    times, missed, rejected = [], 0, 0
+def status_by_chainrax(case: Any, args: Any) -> str:
+    try:
+        return cr.check_rrule(case.fn, *args).status
+    except Exception as error:
+        return type(error).__name__
+
+
+def status_by_check_grads(case: Any, args: Any) -> str:
+    """It is spared the Python floats, which are settings in these cases."""
+    return "pass" if by_check_grads(case, args, on_arrays) else "fail"
+
+
+def run(cases: Any, check: Callable[..., Any]) -> tuple[list[Any], float]:
+    """The verdicts and the median time. Each check compiles, as a user's does."""
+    verdicts, times = [], []
     for case in cases:
         with jax.enable_x64(case.x64):
             args, start = case.make_args(), time.perf_counter()
-            verdict = check(case, args)
+            verdicts.append(check(case, args))
             times.append(time.perf_counter() - start)
-        missed += not case.correct and verdict is not False
-        rejected += case.correct and verdict is not True
-    wrong = sum(not case.correct for case in cases)
+    return verdicts, 1e3 * statistics.median(times)
+
+
+def row(
+    title: str, name: str, ms: float, missed: Any = None, rejected: Any = None
+) -> dict[str, Any]:
+    """`missed` and `rejected` have a flag for each case, true for a wrong verdict."""
+    counts = [flags and f"{sum(flags)} of {len(flags)}" for flags in (missed, rejected)]
     return {
         "case": title,
         "contender": name,
-        "ms": 1e3 * statistics.median(times),
-        "wrong, missed": f"{missed} of {wrong}",
-        "right, rejected": f"{rejected} of {len(cases) - wrong}",
+        "ms": ms,
+        "wrong, missed": counts[0],
+        "right, rejected": counts[1],
     }
+
+
+def score(
+    title: str, cases: Any, name: str, check: Callable[..., Any]
+) -> dict[str, Any]:
+    verdicts, ms = run(cases, check)
+    pairs = list(zip(cases, verdicts, strict=True))
+    missed = [verdict is not False for case, verdict in pairs if not case.correct]
+    rejected = [verdict is not True for case, verdict in pairs if case.correct]
+    return row(title, name, ms, missed, rejected)
+
+
+def score_real(pattern: str, summary: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Score each checker on real code, and name its wrong verdicts in `summary`."""
+    try:
+        from tests.check.real.catalogue import CASES
+    except ModuleNotFoundError as error:
+        print(f"{error.name} is not installed, so the real cases are left out.")
+        return
+    checks = {"chainrax": status_by_chainrax, "check_grads": status_by_check_grads}
+    for name, check in checks.items():
+        cases = [case for case in CASES if pattern in f"real {name} {case.name}"]
+        if not cases:
+            continue
+        statuses, ms = run(cases, check)
+        missed: list[bool] = []
+        rejected: list[bool] = []
+        for case, status in zip(cases, statuses, strict=True):
+            is_mistake = status not in ACCEPTED[case.truth]
+            is_faulty = case.truth in (Truth.WRONG, Truth.SURROGATE)
+            (missed if is_faulty else rejected).append(is_mistake)
+            if is_mistake:
+                summary[f"{name} on {case.name} ({case.truth.name.lower()})"] = status
+        yield row("real", name, ms, missed, rejected)
 
 
 def large_model(width: int, name: str, function: Any) -> dict[str, Any]:
@@ -112,13 +161,8 @@ def large_model(width: int, name: str, function: Any) -> dict[str, Any]:
     model = Chain(*(Dense.init(width, width, jnp.tanh, key=key) for key in keys))
     start = time.perf_counter()
     cr.test_rrule(function, model)
-    return {
-        "case": f"Chain of {4 * width * (width + 1):,}",
-        "contender": name,
-        "ms": 1e3 * (time.perf_counter() - start),
-        "wrong, missed": None,
-        "right, rejected": None,
-    }
+    ms = 1e3 * (time.perf_counter() - start)
+    return row(f"Chain of {4 * width * (width + 1):,}", name, ms)
 
 
 def main() -> None:
@@ -144,10 +188,10 @@ def main() -> None:
     ]:
         if options.k in title:
             rows += [score(title, cases, name, check) for name, check in checks.items()]
-    for row in rows:
-        row["ratio"] = row["ms"] / next(
-            r["ms"] for r in rows if r["case"] == row["case"]
-        )
+    rows += score_real(options.k, summary)
+    for result in rows:
+        first = next(r for r in rows if r["case"] == result["case"])
+        result["ratio"] = result["ms"] / first["ms"]
     harness.report("checker", options, rows, summary)
 
 
