@@ -8,8 +8,8 @@ from typing import Any, TypeAlias, TypeVar
 
 import jax
 import numpy as np
-from jax.extend import core, source_info_util
-from jax.interpreters import ad
+from jax.extend import core, linear_util, source_info_util
+from jax.interpreters import ad, partial_eval
 
 Aval: TypeAlias = Any
 """What `jax.typeof` returns: a shape, a dtype and a place on a mesh."""
@@ -36,6 +36,13 @@ _CALLS = {
     "remat2": "jaxpr",
 }
 _CALLS_WITH_RULES = {"custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
+
+# Only a short cut: make_jaxpr goes through jit, which takes as long as tracing a small
+# rule. JAX means to remove it, and `vars` does not find it once it is deprecated.
+_trace_directly = vars(partial_eval).get("trace_to_jaxpr_dynamic")
+_DEBUG_INFO = jax.api_util.debug_info("a rule", lambda: None, (), {})._replace(
+    func_src_info="chainrax", arg_names=None, result_paths=None
+)
 
 
 def is_tracer(leaf: object) -> bool:
@@ -70,8 +77,11 @@ def trace(
 
     The jaxpr holds no constant, so it may outlive the tracers among them.
     """
-    closed = jax.make_jaxpr(function)(*avals)
-    jaxpr, constants = _parts(closed)
+    if _trace_directly is None:
+        jaxpr, constants = _parts(jax.make_jaxpr(function)(*avals))
+    else:
+        wrapped = linear_util.wrap_init(function, debug_info=_DEBUG_INFO)
+        jaxpr, _, constants = _trace_directly(wrapped, avals)
     opened = core.Jaxpr(
         [],
         [*jaxpr.constvars, *jaxpr.invars],

@@ -16,6 +16,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import chainrax as cr
+from chainrax._support import jax_internals
 
 
 def body(w, x, index):
@@ -200,6 +201,13 @@ def test_forward_mode_uses_the_rule(name, kind):
 def test_no_tracer_leaks(name, kind):
     with jax.checking_leaks():
         result = REVERSE[name](build(kind))
+    chex.assert_trees_all_close(result, expected(name, 3), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["jit inside", "jitted shard_map", "explicit mesh"])
+def test_rules_survive_the_removal_of_jax_s_direct_tracing(name, monkeypatch):
+    monkeypatch.setattr(jax_internals, "_trace_directly", None)
+    result = REVERSE[name](build("thunks"))
     chex.assert_trees_all_close(result, expected(name, 3), rtol=1e-4, atol=1e-4)
 
 
