@@ -11,10 +11,31 @@ import scipy.optimize
 import scipy.special
 from jax import lax
 
-from tests.check.gradient_cases import Case, _on_host, _rule
+from tests.check.gradient_cases import REFERENCES, Case, _on_host, _rule
 
 CASES = []
 F16, BF16, F32, F64 = jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64
+
+
+def newton(residual, x):
+    """The root of an elementwise function, in a way that autodiff can follow."""
+
+    def step(_, x):
+        value, slope = jax.jvp(residual, (x,), (jnp.ones_like(x),))
+        return x - value / slope
+
+    return lax.fori_loop(0, 30, step, x)
+
+
+# References for the functions that autodiff cannot follow, or not in float64.
+STAND_INS = {
+    "float32_on_host": lambda x: x * jnp.sin(x),
+    "float32_inside_float64": jnp.exp,
+    "gamma_on_host": lax.lgamma,
+    "bisection": lambda a: newton(lambda x: x**3 + x - a, a),
+    "brent_on_host": lambda a: newton(lambda w: w * jnp.exp(w) - a, a),
+    "float32_carry": jnp.sqrt,
+}
 
 
 def pair(kind, where="args[0]", *, x64=False):
@@ -29,6 +50,7 @@ def pair(kind, where="args[0]", *, x64=False):
 
             fn = _rule(primal, pullback)
             CASES.append(Case(name, fn, make_args, not bad, kind, where, x64))
+            REFERENCES[name] = STAND_INS.get(build.__name__, primal)
         return build
 
     return register

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from tests.check.gradient_cases import Case, _rule
+from tests.check.gradient_cases import REFERENCES, Case, _rule
 from tests.check.hard_cases import BF16, F16, F32, F64, normal, uniform
 
 CASES = []
@@ -23,6 +23,7 @@ def planted(name, f, make_args, *, factor=1.002, leaf=0, x64=False):
             return tuple(parts)
 
         fn = _rule(lambda *args: f(*args), pullback)
+        REFERENCES[name + "_wrong" * bad] = f
         CASES.append(
             Case(
                 name + "_wrong" * bad,

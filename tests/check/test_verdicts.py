@@ -21,6 +21,11 @@ def check(case, seed=0):
     + [
         pytest.param(case, 1, id=case.name)
         for case in hard_cases.CASES + model_cases.CASES[::5]
+    ]
+    + [
+        pytest.param(case, 1, id=case.name, marks=pytest.mark.slow)
+        for case in model_cases.CASES
+        if case not in model_cases.CASES[::5]
     ],
 )
 def test_the_verdict_and_the_path(case, seeds):

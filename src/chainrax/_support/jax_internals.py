@@ -161,9 +161,22 @@ def called_jaxpr(eqn: Equation, *, through_rules: bool = False) -> Jaxpr | None:
     return None if key is None else eqn.params[key]
 
 
+def inner_jaxprs(eqn: Equation) -> list[Jaxpr]:
+    """The bodies of a call, a loop or a branch."""
+    return list(core.jaxprs_in_params(eqn.params))
+
+
+def while_parts(eqn: Equation, values: Sequence[T]) -> tuple[Any, Any, list[T]]:
+    """A while loop's test and body, each as a jaxpr and its constants; its start."""
+    first = eqn.params["cond_nconsts"]
+    second = first + eqn.params["body_nconsts"]
+    test = eqn.params["cond_jaxpr"], values[:first]
+    return test, (eqn.params["body_jaxpr"], values[first:second]), list(values[second:])
+
+
 def inner_equations(eqn: Equation) -> Iterator[Equation]:
     """The equations one level inside a call, a loop or a branch."""
-    for jaxpr in core.jaxprs_in_params(eqn.params):
+    for jaxpr in inner_jaxprs(eqn):
         yield from jaxpr.eqns
 
 

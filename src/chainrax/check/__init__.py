@@ -5,7 +5,9 @@ project that has chainrax installed, and that must not import JAX.
 """
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from chainrax._support.pickles import publish
 
 if TYPE_CHECKING:
     from ._api import check_frule, check_rrule, test_frule, test_rrule, test_scalar
@@ -24,19 +26,21 @@ __all__ = [
     "test_scalar",
 ]
 
-_MODULES = {
-    "Finding": "._report",
-    "Report": "._report",
-    "rand_tangent": "._tangents",
-    "test_approx": "._tangents",
-}
 
-
-def __getattr__(name: str) -> Any:
+def _load(name: str) -> object:
+    if name == "__test__":  # Where doctest looks for what a module does not yet hold.
+        return {public: _load(public) for public in __all__}
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = importlib.import_module(_MODULES.get(name, "._api"), __name__)
-    return getattr(module, name)
+    for module in ("._api", "._report", "._tangents"):
+        names = vars(importlib.import_module(module, __name__))
+        globals().update({public: names[public] for public in names.keys() & __all__})
+    publish(__name__)
+    return globals()[name]
+
+
+if not TYPE_CHECKING:  # A type checker would take it to mean that every name exists.
+    __getattr__ = _load
 
 
 def __dir__() -> list[str]:

@@ -1,30 +1,30 @@
 """The checks that users call."""
 
-import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
+from chainrax._support.leaves import PyTree
 from chainrax._support.messages import describe, name_of
 from chainrax._support.paths import Patterns
 from chainrax._support.validation import choice, require_function
+from chainrax.check._pipeline import Options, run_check
 from chainrax.check._problem import Problem
-from chainrax.check._report import Report
-from chainrax.check._run import Options, Run
+from chainrax.check._report import Curve, Finding, Report
 from chainrax.rules import CustomRule, RuleError
 
 
 def check_rrule(
-    f: Callable[..., Any],
+    f: Callable[..., PyTree],
     /,
-    *args: Any,
+    *args: PyTree,
     seed: int = 0,
     kwargs: Mapping[str, Any] | None = None,
     fixed: Patterns = None,
-    cotangent: Any = None,
-    directions: Any = None,
+    cotangent: PyTree = None,
+    directions: PyTree = None,
     rtol: float | None = None,
     atol: float = 0.0,
     order: int = 1,
@@ -62,19 +62,19 @@ def check_rrule(
         >>> report.status, report.findings[0].path
         ('fail', 'args[0]')
     """
-    options = Options(seed, cotangent, directions, rtol, atol, curves)
-    return _check("rrule", f, args, kwargs or {}, fixed, order, options)
+    options = Options(True, seed, cotangent, directions, rtol, atol, order, curves)
+    return _check(f, args, kwargs or {}, fixed, options)
 
 
 def check_frule(
-    f: Callable[..., Any],
+    f: Callable[..., PyTree],
     /,
-    *args: Any,
+    *args: PyTree,
     seed: int = 0,
     kwargs: Mapping[str, Any] | None = None,
     fixed: Patterns = None,
-    cotangent: Any = None,
-    directions: Any = None,
+    cotangent: PyTree = None,
+    directions: PyTree = None,
     rtol: float | None = None,
     atol: float = 0.0,
     order: int = 1,
@@ -88,22 +88,21 @@ def check_frule(
         >>> cr.check_frule(exp, 0.5).ok
         True
     """
-    options = Options(seed, cotangent, directions, rtol, atol, curves)
-    return _check("frule", f, args, kwargs or {}, fixed, order, options)
+    options = Options(False, seed, cotangent, directions, rtol, atol, order, curves)
+    return _check(f, args, kwargs or {}, fixed, options)
 
 
 def _check(
-    mode: str,
-    f: Callable[..., Any],
-    args: tuple[Any, ...],
+    f: Callable[..., PyTree],
+    args: tuple[PyTree, ...],
     kwargs: Mapping[str, Any],
     fixed: Patterns,
-    order: int,
     options: Options,
 ) -> Report:
+    mode = "rrule" if options.reverse else "frule"
     where = f"check_{mode}"
     require_function(where, f, f"{where}(f, *args)")
-    choice(where, "order", order, (1, 2))
+    choice(where, "order", options.order, (1, 2))
     if not min(options.atol, options.rtol or 0) >= 0:
         raise ValueError(f"{where}: rtol and atol must not be negative.")
     if not isinstance(options.seed, int | np.integer) or options.seed < 0:
@@ -115,46 +114,31 @@ def _check(
     with np.errstate(all="ignore"), jax.debug_nans(False), jax.debug_infs(False):
         while True:
             problem = Problem(where, f, args, kwargs, fixed, missing)
-            run = Run(problem, mode, options)
             try:
-                run.check()
+                remarks = list(run_check(problem, options))
                 break
             except RuleError as error:
                 path = problem.own_path(error.path)
                 if not isinstance(error, NotImplementedError) or not path:
                     raise
                 missing.append(path)
-        findings = run.findings
-        if order == 2 and not findings:
-            again = dataclasses.replace(options, cotangent=None)
-            second = Run(run.derivative(), mode, again)
-            second.check()
-            findings = [
-                dataclasses.replace(x, message=f"at second order, {x.message}")
-                for x in second.findings
-            ]
     notes = [f"{x} is marked as not implemented, and was not checked." for x in missing]
     if problem.has_frozen:
         notes.append("Frozen layers have no gradient, and were not checked.")
+    notes += [x for x in remarks if isinstance(x, str)]
+    findings = [x for x in remarks if isinstance(x, Finding)]
     findings.sort(key=lambda finding: finding.status != "fail")
-    return Report(
-        name_of(f),
-        mode,
-        options.seed,
-        tuple(findings),
-        (*notes, *run.notes),
-        tuple(run.curves),
-    )
+    curves = tuple(x for x in remarks if isinstance(x, Curve))
+    return Report(name_of(f), mode, options.seed, tuple(findings), tuple(notes), curves)
 
 
-def _require(report: Report) -> Report:
+def _require(report: Report) -> None:
     __tracebackhide__ = True
     if not report.ok:
         raise AssertionError(str(report))
-    return report
 
 
-def test_rrule(f: Callable[..., Any], /, *args: Any, **options: Any) -> None:
+def test_rrule(f: Callable[..., PyTree], /, *args: PyTree, **options: Any) -> None:
     """Assert that `check_rrule` passes. An inconclusive check raises too.
 
     Examples:
@@ -165,7 +149,7 @@ def test_rrule(f: Callable[..., Any], /, *args: Any, **options: Any) -> None:
     _require(check_rrule(f, *args, **options))
 
 
-def test_frule(f: Callable[..., Any], /, *args: Any, **options: Any) -> None:
+def test_frule(f: Callable[..., PyTree], /, *args: PyTree, **options: Any) -> None:
     """Assert that `check_frule` passes. An inconclusive check raises too.
 
     Examples:
@@ -176,7 +160,7 @@ def test_frule(f: Callable[..., Any], /, *args: Any, **options: Any) -> None:
     _require(check_frule(f, *args, **options))
 
 
-def test_scalar(f: Callable[..., Any], /, *args: Any, **options: Any) -> None:
+def test_scalar(f: Callable[..., PyTree], /, *args: PyTree, **options: Any) -> None:
     """Assert that a function of numbers passes in every mode that it has.
 
     Python integers count as floats here. Complex ones are moved along both axes.
@@ -197,7 +181,7 @@ for _test in (test_rrule, test_frule, test_scalar):
 
 
 def checks_for(
-    f: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    f: Callable[..., PyTree], args: tuple[PyTree, ...], kwargs: Mapping[str, Any]
 ) -> list[Callable[..., Report]]:
     """The checks for the modes that `f` has rules for."""
     if isinstance(f, CustomRule):

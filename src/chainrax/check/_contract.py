@@ -1,25 +1,74 @@
-"""What a rule owes besides the right numbers: its value, types and linearity."""
+"""What a rule owes besides the right numbers: to run, its value and its types."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
+from chainrax._support.leaves import is_differentiable, split
 from chainrax._support.messages import first_line
-from chainrax.check._claims import Claims, Direction
-from chainrax.check._judge import SAFETY, Judge
-from chainrax.check._problem import Leaf, Problem, epsilon, to_host
-from chainrax.check._report import Finding, number
-
-Mode = Callable[[Sequence[Any], Sequence[Any]], Any]
-"""`Problem.pull` or `Problem.push`."""
+from chainrax.check._numeric import tolerances as tol
+from chainrax.check._problem import Primal, Problem
+from chainrax.check._report import Finding, Remarks, number
+from chainrax.check._vectors import Arrays, Vectors, epsilon, index_of, to_vector
+from chainrax.rules import RuleError, ZeroTangent, zero_tangent
 
 
-def _worst(a: Any, b: Any) -> tuple[int, float]:
+class RuleCall(NamedTuple):
+    """One call of the rule in the user's own precision.
+
+    Attributes:
+        apply: `Problem.pull` or `Problem.push`.
+        seeds: The cotangents, or in forward mode the tangents, that the rule got.
+        values: The rule's value.
+        results: Its cotangents or tangents.
+        paths: What each result belongs to.
+        eps: The spacing of the coarsest dtype among inputs and outputs.
+        jit_error: Why it had to run eagerly, if it had to.
+    """
+
+    apply: Callable[[Arrays, Arrays], tuple[Arrays, Arrays]]
+    seeds: Vectors
+    values: Arrays
+    results: Arrays
+    paths: list[str]
+    eps: float
+    jit_error: Exception | None
+
+
+def call_rule(
+    problem: Problem, primal: Primal, vectors: Vectors, *, reverse: bool
+) -> RuleCall | Finding:
+    """Run the rule under jit, or else eagerly. If both raise, that is the finding."""
+    apply = problem.pull if reverse else problem.push
+    pairs = zip(vectors, primal.outputs if reverse else problem.point, strict=True)
+    seeds = [vector.reshape(like.shape).astype(like.dtype) for vector, like in pairs]
+    jit_error = None
+    try:
+        values, results = jax.block_until_ready(jax.jit(apply)(problem.point, seeds))
+    except Exception as error:
+        jit_error = error
+    try:
+        if jit_error is not None:
+            values, results = apply(problem.point, seeds)
+    except RuleError as error:
+        path = problem.own_path(error.path)
+        if path and isinstance(error, NotImplementedError):
+            raise
+        return Finding("fail", "contract", path or error.path, str(error))
+    except Exception as error:
+        return Finding("fail", "crash", "", f"the rule raised {first_line(error)}")
+    paths = [leaf.path for leaf in problem.leaves] if reverse else primal.paths
+    eps = max(epsilon(x.dtype) for x in (*problem.point, *primal.outputs))
+    return RuleCall(apply, seeds, values, results, paths, eps, jit_error)
+
+
+def _worst(a: ArrayLike, b: ArrayLike) -> tuple[int, float]:
     """Where two arrays differ most, and by what part of the larger one's size."""
-    a, b = to_host(a), to_host(b)
+    a, b = to_vector(a), to_vector(b)
     if not a.size:
         return 0, 0.0
     same = (a == b) | (np.isnan(a) & np.isnan(b))
@@ -29,74 +78,82 @@ def _worst(a: Any, b: Any) -> tuple[int, float]:
 
 
 def check_value(
-    paths: Sequence[str], expected: Sequence[Any], actual: Sequence[Any], rtol: float
-) -> Iterator[Finding]:
+    paths: Sequence[str], expected: Arrays, actual: Arrays, rtol: float
+) -> Remarks:
     """The rule's value must be the function's."""
     for path, a, b in zip(paths, expected, actual, strict=True):
         element, gap = _worst(a, b)
         if gap > rtol:
-            wanted, found = to_host(a)[element].item(), to_host(b)[element].item()
+            wanted, found = to_vector(a)[element].item(), to_vector(b)[element].item()
             message = (
                 f"the rule's value is {number(found, 9)}, but the function's is "
                 f"{number(wanted, 9)}. Return the same value."
             )
-            index = tuple(map(int, np.unravel_index(element, np.shape(a))))
+            index = index_of(element, np.shape(a))
             yield Finding("fail", "value", path, message, index, wanted, found)
 
 
 def check_results(
-    paths: Sequence[str], primals: Sequence[Any], results: Sequence[Any], what: str
-) -> Iterator[Finding]:
+    problem: Problem, primal: Primal, call: RuleCall, *, reverse: bool
+) -> Remarks:
     """Each tangent must have its primal's dtype, and no NaN."""
-    for path, primal, result in zip(paths, primals, results, strict=True):
-        if result.dtype != primal.dtype:
+    what = "cotangent" if reverse else "tangent"
+    # An infinity among these excuses a NaN.
+    sources = [primal.vector(), *(x.values for x in problem.leaves if not reverse)]
+    is_finite = all(np.isfinite(array).all() for array in sources)
+    models = problem.point if reverse else primal.outputs
+    for path, model, result in zip(call.paths, models, call.results, strict=True):
+        if result.dtype != model.dtype:
             message = (
                 f"the {what} has dtype {result.dtype}, but the primal has "
-                f"{primal.dtype}. Convert it with .astype."
+                f"{model.dtype}. Convert it with .astype."
             )
             yield Finding("fail", "dtype", path, message)
-        places = np.argwhere(np.isnan(to_host(result)).reshape(result.shape))
-        if len(places):
+        places = np.flatnonzero(np.isnan(to_vector(result)))
+        if places.size and is_finite:
             message = (
                 f"the {what} is NaN, although the value is finite. Guard the operand "
                 "of a root, log or division, not only its result."
             )
-            yield Finding("fail", "nan", path, message, tuple(map(int, places[0])))
+            yield Finding(
+                "fail", "nan", path, message, index_of(places[0], model.shape)
+            )
 
 
-def check_precision(
-    paths: Sequence[str], results: Sequence[Any], precise: Sequence[np.ndarray]
-) -> Iterator[Finding | str]:
+def check_precision(call: RuleCall, precise: Vectors) -> Remarks:
     """Compare the rule in the user's precision with itself in double precision."""
-    for path, result, exact in zip(paths, results, precise, strict=True):
-        rounded, limit = to_host(result), float(jnp.finfo(result.dtype).max)
+    for path, result, exact in zip(call.paths, call.results, precise, strict=True):
+        rounded, limit = to_vector(result), float(jnp.finfo(result.dtype).max)
         overflows = np.flatnonzero(np.isinf(rounded) & (np.abs(exact) < limit / 2))
         if overflows.size:
             message = (
                 f"the rule overflows in {result.dtype}, although its result, "
                 f"{number(exact[overflows[0]])}, fits. Reorder or widen its arithmetic."
             )
-            index = tuple(map(int, np.unravel_index(overflows[0], result.shape)))
+            index = index_of(overflows[0], result.shape)
             yield Finding("fail", "overflow", path, message, index)
-        elif 0.25 < _worst(rounded, exact)[1] < np.inf:
+        elif tol.DIGITS_LOST < _worst(rounded, exact)[1] < np.inf:
             yield f"In {result.dtype}, rounding takes most of the result for {path}."
 
 
-def check_vmap(
-    problem: Problem,
-    mode: Mode,
-    seeds: Sequence[Any],
-    expected: Sequence[Any],
-    eps: float,
-) -> Iterator[Finding | str]:
+def check_jit(primal: Primal, call: RuleCall) -> Remarks:
+    """The rule must work under jit, if the function does."""
+    if call.jit_error is not None and primal.traces:
+        message = f"the rule does not work under jit: {first_line(call.jit_error)}"
+        yield Finding("fail", "jit", "", message)
+    elif call.jit_error is not None:
+        yield "The function itself does not work under jit."
+
+
+def check_vmap(problem: Problem, call: RuleCall) -> Remarks:
     """The rule must work under vmap, if the function does."""
     points = [jnp.asarray(np.stack([x, x])) for x in problem.point]
-    batch = [np.stack([seed, -seed]) for seed in map(np.asarray, seeds)]
+    batch = [np.stack([seed, -seed]) for seed in call.seeds]
     try:
-        _, results = jax.jit(jax.vmap(mode))(points, batch)
+        _, results = jax.jit(jax.vmap(call.apply))(points, batch)
     except Exception as error:
         try:
-            jax.jit(jax.vmap(problem.__call__))(points)
+            jax.jit(jax.vmap(problem.function.__call__))(points)
         except Exception:
             yield "The function itself does not work under vmap."
         else:
@@ -104,56 +161,54 @@ def check_vmap(
             yield Finding("fail", "vmap", "", message)
         return
     # Rounding can differ between the two programs, so all leaves are taken together.
-    batched = np.concatenate([to_host(np.asarray(x)[0]) for x in results])
-    single = np.concatenate(list(map(to_host, expected)))
-    is_material = np.abs(single).max(initial=0) > eps**0.5
-    if is_material and _worst(single, batched)[1] > max(0.1, 30 * eps):
+    batched = np.concatenate([to_vector(np.asarray(x)[0]) for x in results])
+    single = np.concatenate(list(map(to_vector, call.results)))
+    is_material = np.abs(single).max(initial=0) > call.eps**0.5
+    limit = max(tol.VMAP_GAP, tol.ROUNDINGS * call.eps)
+    if is_material and _worst(single, batched)[1] > limit:
         yield Finding("fail", "vmap", "", "the rule gives another result under vmap.")
 
 
-def check_linearity(
-    claims: Claims,
-    paths: Sequence[str],
-    seeds: Sequence[Sequence[np.ndarray]],
-    slack: Sequence[float],
-    rtol: float,
-    what: str,
-) -> Iterator[Finding]:
-    """The rule must be linear in its `what`, even for large and negative ones."""
-    (first, noise), second = claims.apply_with_noise(seeds[0]), claims.apply(seeds[1])
-    reported = set()
-    for a, b in [(-1.0, 0.0), (0.75, -1.25), (64.0, 0.0)]:
-        mixed = claims.apply([a * u + b * v for u, v in zip(*seeds, strict=True)])
-        for n, path in enumerate(paths):
-            if path in reported or not np.isfinite(first[n]).all() or not first[n].size:
-                continue
-            gaps = np.abs(mixed[n] - a * first[n] - b * second[n])
-            size = max(np.abs(first[n]).max(), np.abs(second[n]).max())
-            allowed = rtol * size + SAFETY * noise[n].max() + slack[n]
-            if gaps.max() > (abs(a) + abs(b)) * allowed:
-                reported.add(path)
-                if np.array_equal(first[n], second[n]):
-                    message = f"the rule ignores its {what}. Multiply by it."
-                else:
-                    message = (
-                        f"the rule is not linear in its {what}. Do not clip, gate or "
-                        "square that, and add nothing to it."
-                    )
-                yield Finding("fail", "nonlinear", path, message)
+# The last two checks call a `custom_rule`'s rules as written, for faults that JAX
+# never sees. They have run through the proper call, so an error only ends a check.
 
 
-def check_adjoint(
-    judge: Judge, other: Claims, leaf: Leaf, vector: np.ndarray, slack: float
-) -> Iterator[Finding]:
-    """The rule of the other mode must be the transpose of this one."""
-    direction = Direction(leaf, slice(0, vector.size), vector)
-    (a, a_noise), (b, b_noise) = judge.claims.slope(direction), other.slope(direction)
-    rtol = max(judge.rtol(leaf), 100 * other.traits.eps, 10 * epsilon(leaf.dtype))
-    allowed = rtol * np.maximum(np.abs(a), np.abs(b))[:2].max()
-    allowed += SAFETY * (a_noise + b_noise)[0] + slack * np.linalg.norm(vector)
-    if np.isfinite(a[0]) and not abs(a[0] - b[0]) <= allowed:
-        message = (
-            "the frule and the rrule are not adjoint: along one direction this rule "
-            f"gives {number(a[0])}, and the other {number(b[0])}. Check the other too."
-        )
-        yield Finding("fail", "adjoint", leaf.path, message)
+def check_constants(problem: Problem, rrule: Callable[..., Any]) -> Remarks:
+    """An argument without floats must get `NoTangent()`."""
+    constants = [
+        index
+        for index, arg in enumerate(problem.rule_args)
+        if jax.tree_util.all_leaves([arg]) and not is_differentiable(arg)
+    ]
+    if not constants:
+        return
+    try:
+        value, pullback = rrule(*problem.rule_args, **problem.kwargs)
+        tangents = pullback(jax.tree.map(lambda zero: zero + 1, zero_tangent(value)))
+    except Exception:
+        return
+    shift = len(problem.rule_args) - len(problem.args)
+    for index in constants if type(tangents) is tuple else ():
+        tangent, path = (*tangents, *[None] * index)[index], f"args[{index - shift}]"
+        if isinstance(tangent, ZeroTangent):
+            yield f"{path} has no derivative, so NoTangent() fits it better than zero."
+        elif is_differentiable(tangent) and np.any(tangent):
+            message = (
+                "the pullback gives it a tangent, but it is no float. Return "
+                "NoTangent() for it, or check the rule with a float there."
+            )
+            yield Finding("fail", "constant", path, message)
+
+
+def check_frule_value(
+    problem: Problem, primal: Primal, frule: Callable[..., Any], eps: float
+) -> Remarks:
+    """The frule's own value must be right, though beside an rrule it goes unused."""
+    args = problem.rule_args
+    try:
+        value, _ = frule(args, zero_tangent(args), **problem.kwargs)
+    except Exception:
+        return
+    values, _ = split(value, is_differentiable)
+    if list(map(np.shape, values)) == list(map(np.shape, primal.outputs)):
+        yield from check_value(primal.paths, primal.outputs, values, eps**0.5)

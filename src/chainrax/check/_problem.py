@@ -1,26 +1,25 @@
-"""A function and a point, reduced to the float leaves that a check perturbs."""
+"""What a check is about: a function of its float leaves, a point, and the value."""
 
 import copy
-import dataclasses
 import re
 import types
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from chainrax._support.jax_internals import is_tracer
-from chainrax._support.leaves import is_differentiable, replaced
+from chainrax._support.leaves import FloatFunction, PyTree, is_differentiable, split
 from chainrax._support.parameters import frozen_leaves
 from chainrax._support.paths import Patterns, leaf_paths, matching
+from chainrax.check._vectors import Arrays, Vectors, joined, to_vector
 from chainrax.rules import CustomRule, canonicalize
 
 
-@dataclasses.dataclass(frozen=True)
-class Leaf:
-    """A float leaf of the arguments. `values` holds it flat, in double precision."""
+class FloatLeaf(NamedTuple):
+    """A leaf that the check moves. `values` holds it as a vector."""
 
     number: int
     path: str
@@ -28,25 +27,24 @@ class Leaf:
     dtype: np.dtype
     values: np.ndarray
 
-    def index(self, element: int) -> tuple[int, ...]:
-        """Where a flat element lies."""
-        return tuple(map(int, np.unravel_index(element, self.shape)))
 
+class Primal(NamedTuple):
+    """The function's value at the point.
 
-def widest(dtype: Any) -> np.dtype:
-    """The double-precision type of the same kind."""
-    return np.dtype(np.complex128 if np.dtype(dtype).kind == "c" else np.float64)
+    Attributes:
+        outputs: Its float arrays.
+        paths: Their paths.
+        outline: The whole value, with stand-ins for its leaves.
+        traces: Whether the function works under jit.
+    """
 
+    outputs: list[jax.Array]
+    paths: list[str]
+    outline: PyTree
+    traces: bool
 
-def to_host(array: Any) -> np.ndarray:
-    """A flat NumPy array in double precision."""
-    array = np.asarray(array)
-    return array.astype(widest(array.dtype), copy=False).ravel()
-
-
-def epsilon(dtype: Any) -> float:
-    """The spacing of a float type at 1."""
-    return float(jnp.finfo(dtype).eps)
+    def vector(self) -> np.ndarray:
+        return joined(list(map(to_vector, self.outputs)))
 
 
 class Problem:
@@ -59,58 +57,78 @@ class Problem:
     def __init__(
         self,
         where: str,
-        f: Callable[..., Any],
-        args: tuple[Any, ...],
+        f: Callable[..., PyTree],
+        args: tuple[PyTree, ...],
         kwargs: Mapping[str, Any],
         fixed: Patterns,
         missing: Sequence[str],
     ) -> None:
         self.kwargs, self.args = kwargs, args
-        self._replacement: Callable[[Sequence[Any]], Any] | None = None
-        is_method = isinstance(f, types.MethodType)
-        self._method = f.__func__ if isinstance(f, types.MethodType) else None
+        method = f.__func__ if isinstance(f, types.MethodType) else None
         owner = f.__self__ if isinstance(f, types.MethodType) else f
-        self.rule: Any = self._method or f
-        self.rule_args = (owner, *args) if is_method else args
-        self._all, self._treedef = jax.tree.flatten((owner, args))
+        self.rule: Any = method or f
+        self.rule_args = (owner, *args) if method else args
+
+        def call(owner: Any, args: tuple[PyTree, ...]) -> PyTree:
+            return method(owner, *args, **kwargs) if method else owner(*args, **kwargs)
+
+        leaves = jax.tree.leaves((owner, args))
         paths = leaf_paths(owner, "self") + leaf_paths(args, "args")
         roots = {"self": owner, "args": args}
         held = matching(where, "fixed", fixed, roots) if fixed else [False] * len(paths)
         frozen = frozen_leaves((owner, args))
         self.has_frozen = any(frozen)
-        self._places = [
-            place
-            for place, leaf in enumerate(self._all)
-            if is_differentiable(leaf)
-            and not (held[place] or frozen[place] or paths[place] in missing)
-        ]
-        if any(map(is_tracer, self._all)):
+        if any(map(is_tracer, leaves)):
             raise TypeError(
                 f"{where} needs concrete arguments, but got a tracer. Call it outside "
                 "jit, grad and vmap."
             )
-        self.point = [jnp.asarray(self._all[place]) for place in self._places]
+        moving = [
+            is_differentiable(leaf)
+            and not (held[n] or frozen[n] or paths[n] in missing)
+            for n, leaf in enumerate(leaves)
+        ]
+        self.function = FloatFunction(call, (owner, args), moving)
+        self._inputs = self.function.inputs
+        self.point = list(map(jnp.asarray, self.function.point))
         self.leaves = [
-            Leaf(number, paths[place], array.shape, array.dtype, to_host(array))
-            for number, (place, array) in enumerate(
-                zip(self._places, self.point, strict=True)
+            FloatLeaf(n, paths[place], x.shape, x.dtype, to_vector(x))
+            for n, (place, x) in enumerate(
+                zip(self._inputs.holes, self.point, strict=True)
             )
         ]
 
-    def value(self, floats: Sequence[Any]) -> Any:
-        """The function's own value at other floats."""
-        if self._replacement is not None:
-            return self._replacement(floats)
-        leaves = replaced(self._all, self._places, floats)
-        owner, args = jax.tree.unflatten(self._treedef, leaves)
-        if self._method is not None:
-            return self._method(owner, *args, **self.kwargs)
-        return owner(*args, **self.kwargs)
+    def evaluate(self) -> Primal:
+        """Call the function. An error in it is the caller's, not the rule's."""
+        outlines = []
 
-    def replace_function(self, function: Callable[[Sequence[Any]], Any]) -> "Problem":
+        def outputs_at(floats: Arrays) -> list[jax.Array]:
+            value = self.function.value(floats)
+            outlines.append(jax.tree.map(_stand_in, value))
+            return list(map(jnp.asarray, split(value, is_differentiable)[0]))
+
+        try:
+            outputs, traces = jax.jit(outputs_at)(self.point), True
+        except Exception:
+            outputs, traces = outputs_at(self.point), False
+        _, rest = split(outline := outlines[-1], is_differentiable)
+        return Primal(
+            outputs, rest.pick(leaf_paths(outline, "output")), outline, traces
+        )
+
+    def pull(self, floats: Arrays, cotangents: Arrays) -> tuple[Arrays, Arrays]:
+        """The rule's value, and its cotangent for each leaf."""
+        outputs, pullback = jax.vjp(self.function, list(floats))
+        return outputs, pullback(_like(cotangents, outputs))[0]
+
+    def push(self, floats: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
+        """The rule's value, and its tangent."""
+        return jax.jvp(self.function, (list(floats),), (_like(tangents, floats),))
+
+    def with_function(self, function: Callable[[Arrays], Arrays]) -> "Problem":
         """The same point, for another function of its floats."""
         other = copy.copy(self)
-        other.rule, other._replacement = None, function
+        other.rule, other.function = None, FloatFunction(function, (self.point,))
         return other
 
     def own_rules(self) -> tuple[Any, Any]:
@@ -123,49 +141,45 @@ class Problem:
 
     def own_path(self, path: str) -> str:
         """The leaf that a rule's error names, or "" if it is none of ours."""
-        if self._method is not None and (match := re.match(r"args\[(\d+)\]", path)):
+        is_method = len(self.rule_args) > len(self.args)
+        if is_method and (match := re.match(r"args\[(\d+)\]", path)):
             position = int(match[1])
             root = f"args[{position - 1}]" if position else "self"
             path = root + path[match.end() :]
         return path if any(leaf.path == path for leaf in self.leaves) else ""
 
-    def direction(self, tangents: Any) -> list[np.ndarray]:
-        """One tangent per argument, as one flat array for each leaf."""
-        parts: list[Any] = [None] * (len(self._all) - len(jax.tree.leaves(self.args)))
+    def direction(self, tangents: PyTree) -> Vectors:
+        """One tangent per argument, as one vector for each leaf."""
         is_bare = len(self.args) == 1 and type(tangents) is not tuple
-        parts += dense_parts(self.args, (tangents,) if is_bare else tangents)
+        parts = tangent_vectors(self.args, (tangents,) if is_bare else tangents)
+        of_owner = [None] * (len(self._inputs.leaves) - len(parts))
         return [
-            np.zeros_like(leaf.values) if parts[place] is None else parts[place]
-            for leaf, place in zip(self.leaves, self._places, strict=True)
+            np.zeros_like(leaf.values) if part is None else part
+            for leaf, part in zip(
+                self.leaves, self._inputs.pick(of_owner + parts), strict=True
+            )
         ]
 
-    def __call__(self, floats: Sequence[Any]) -> list[jax.Array]:
-        leaves = jax.tree.leaves(self.value(floats))
-        return [jnp.asarray(leaf) for leaf in leaves if is_differentiable(leaf)]
 
-    def pull(self, floats: Sequence[Any], cotangents: Sequence[Any]) -> Any:
-        """The rule's value, and its cotangent for each leaf."""
-        outputs, pullback = jax.vjp(self, list(floats))
-        return outputs, pullback(_like(cotangents, outputs))[0]
-
-    def push(self, floats: Sequence[Any], tangents: Sequence[Any]) -> Any:
-        """The rule's value, and its tangent."""
-        return jax.jvp(self, (list(floats),), (_like(tangents, floats),))
-
-
-def dense_parts(primal: Any, tangent: Any) -> list[Any]:
-    """A tangent as a flat array for each float leaf of `primal`, else None."""
+def tangent_vectors(primal: PyTree, tangent: PyTree) -> list[Any]:
+    """A tangent as a vector for each float leaf of `primal`, else None."""
     leaves, treedef = jax.tree.flatten(primal)
-    structure: Any = treedef
-    parts = structure.flatten_up_to(canonicalize(primal, tangent))
+    parts = treedef.flatten_up_to(canonicalize(primal, tangent))  # type: ignore[attr-defined]
     return [
-        to_host(part if is_differentiable(part) else np.zeros_like(leaf))
+        to_vector(part if is_differentiable(part) else np.zeros_like(leaf))
         if is_differentiable(leaf)
         else None
         for leaf, part in zip(leaves, parts, strict=True)
     ]
 
 
-def _like(arrays: Sequence[Any], models: Sequence[Any]) -> list[jax.Array]:
+def _like(arrays: Arrays, models: Arrays) -> list[jax.Array]:
     pairs = zip(arrays, models, strict=True)
     return [jnp.asarray(array).astype(model.dtype) for array, model in pairs]
+
+
+def _stand_in(leaf: Any) -> np.ndarray | int:
+    """A concrete leaf of the same type, without memory of its own."""
+    if is_differentiable(leaf):
+        return np.broadcast_to(np.zeros((), jax.typeof(leaf).dtype), np.shape(leaf))
+    return 0

@@ -1,7 +1,8 @@
 """What a check returns."""
 
 import dataclasses
-from typing import Any, Literal, NamedTuple
+from collections.abc import Iterable
+from typing import Literal, NamedTuple, TypeAlias
 
 Status = Literal["pass", "fail", "inconclusive"]
 
@@ -45,6 +46,10 @@ class Curve(NamedTuple):
     path: str
     steps: list[float]
     errors: list[float]
+
+
+Remarks: TypeAlias = Iterable[Finding | Curve | str]
+"""What the steps of a check give. A string is a note."""
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -93,7 +98,7 @@ class Report:
         return "\n".join(lines + [f"  note: {note}" for note in self.notes])
 
 
-def number(value: Any, digits: int = 6) -> str:
+def number(value: complex, digits: int = 6) -> str:
     """A real or complex number in few characters."""
     value = complex(value)
     return f"{value if value.imag else value.real:.{digits}g}"

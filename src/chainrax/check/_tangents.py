@@ -1,14 +1,12 @@
 """Drawing and comparing tangents in tests."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from chainrax._support.leaves import is_differentiable
-from chainrax.check._problem import epsilon, to_host
+from chainrax._support.leaves import PyTree, is_differentiable
 from chainrax.check._report import number
+from chainrax.check._vectors import draw, epsilon, index_of, to_vector
 from chainrax.rules import (
     NoTangent,
     RuleError,
@@ -19,23 +17,7 @@ from chainrax.rules import (
 )
 
 
-def draw(rng: np.random.Generator, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    """Random numbers of both signs, none so near 0 or 1 that it hides a fault."""
-
-    def part() -> np.ndarray:
-        sizes = rng.uniform(0.4, 1.4, shape)
-        return rng.choice([-1, 1], shape) * np.where(sizes > 0.9, sizes + 0.2, sizes)
-
-    values = part() + 1j * part() if np.dtype(dtype).kind == "c" else part()
-    return np.asarray(values).astype(dtype)
-
-
-def draw_like(rng: np.random.Generator, models: Any) -> list[np.ndarray]:
-    """A flat double-precision array for each of `models`, exact in its dtype."""
-    return [to_host(draw(rng, model.shape, model.dtype)) for model in models]
-
-
-def rand_tangent(primal: Any, *, seed: int = 0) -> Any:
+def rand_tangent(primal: PyTree, *, seed: int = 0) -> PyTree:
     """A random tangent in the structure of `primal`, with `NoTangent()` for constants.
 
     Examples:
@@ -46,7 +28,7 @@ def rand_tangent(primal: Any, *, seed: int = 0) -> Any:
     """
     rng = np.random.default_rng(seed)
 
-    def for_leaf(leaf: Any) -> Any:
+    def for_leaf(leaf: PyTree) -> PyTree:
         if not is_differentiable(leaf):
             return NoTangent()
         return jnp.asarray(draw(rng, np.shape(leaf), jax.typeof(leaf).dtype))
@@ -55,14 +37,14 @@ def rand_tangent(primal: Any, *, seed: int = 0) -> Any:
 
 
 def test_approx(
-    actual: Any, expected: Any, *, rtol: float | None = None, atol: float = 0.0
+    actual: PyTree, expected: PyTree, *, rtol: float | None = None, atol: float = 0.0
 ) -> None:
     """Assert that two values or tangents are close, leaf by leaf.
 
     Markers count as zeros, thunks are run, and a `Tangent` is matched by field name.
 
     Args:
-        actual: Any pytree or tangent.
+        actual: PyTree pytree or tangent.
         expected: Likewise.
         rtol: Relative to the largest element of each leaf. By default the square root
             of the coarser dtype's spacing.
@@ -93,16 +75,16 @@ def test_approx(
 test_approx.__test__ = False  # type: ignore[attr-defined]
 
 
-def _is_marker(node: Any) -> bool:
+def _is_marker(node: PyTree) -> bool:
     return node is None or isinstance(node, ZeroTangent | NoTangent)
 
 
-def _forced(tree: Any) -> Any:
+def _forced(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: _forced(x()) if isinstance(x, Thunk) else x, tree)
 
 
-def _spread(model: Any, tangent: Tangent) -> Any:
-    def is_zero(node: Any) -> bool:
+def _spread(model: PyTree, tangent: Tangent) -> PyTree:
+    def is_zero(node: PyTree) -> bool:
         return isinstance(node, ZeroTangent | NoTangent)
 
     return canonicalize(
@@ -111,7 +93,7 @@ def _spread(model: Any, tangent: Tangent) -> Any:
     )
 
 
-def _compare(path: str, a: Any, b: Any, rtol: float | None, atol: float) -> None:
+def _compare(path: str, a: PyTree, b: PyTree, rtol: float | None, atol: float) -> None:
     __tracebackhide__ = True
     if _is_marker(a) or _is_marker(b):
         for keys, leaf in jax.tree.leaves_with_path(b if _is_marker(a) else a):
@@ -136,7 +118,9 @@ def _compare(path: str, a: Any, b: Any, rtol: float | None, atol: float) -> None
         raise AssertionError(f"test_approx: {path} is {a!r}, but expected {b!r}.")
 
 
-def _compare_arrays(path: str, a: Any, b: Any, rtol: float | None, atol: float) -> None:
+def _compare_arrays(
+    path: str, a: PyTree, b: PyTree, rtol: float | None, atol: float
+) -> None:
     __tracebackhide__ = True
     if np.shape(a) != np.shape(b):
         raise AssertionError(
@@ -145,13 +129,13 @@ def _compare_arrays(path: str, a: Any, b: Any, rtol: float | None, atol: float) 
     if rtol is None:
         floats = filter(is_differentiable, (a, b))
         rtol = max(epsilon(np.asarray(x).dtype) for x in floats) ** 0.5
-    x, y = to_host(a), to_host(b)
+    x, y = to_vector(a), to_vector(b)
     with np.errstate(invalid="ignore"):
         gaps = np.where(x == y, 0, np.nan_to_num(np.abs(x - y), nan=np.inf))
     size = np.nan_to_num(np.abs(y), posinf=0).max(initial=0)
     if gaps.max(initial=0) > atol + rtol * size:
         worst = gaps.argmax()
-        index = list(map(int, np.unravel_index(worst, np.shape(a))))
+        index = list(index_of(worst, np.shape(a)))
         raise AssertionError(
             f"test_approx: {path}{f' at {index}' if index else ''} is "
             f"{number(x[worst], 9)}, but expected {number(y[worst], 9)}."

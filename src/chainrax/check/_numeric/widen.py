@@ -8,22 +8,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend import core
 
-from chainrax._support.jax_internals import bind, interpret
+from chainrax._support import jax_internals as internals
+from chainrax._support.jax_internals import Aval, Equation, Jaxpr
 from chainrax._support.leaves import is_inexact
-from chainrax.check._problem import epsilon, widest
+from chainrax.check._numeric.tolerances import DOUBLE, MAX_TURNS
+from chainrax.check._vectors import epsilon, widest
 
-DOUBLE = epsilon(np.float64)
-
-_MAX_TURNS = 100_000
-
-_CALLS = {
-    "jit": "jaxpr",
-    "closed_call": "call_jaxpr",
-    "custom_jvp_call": "call_jaxpr",
-    "custom_vjp_call": "call_jaxpr",
-}
+# Operations with one of these words in their names work on the types they were given.
 _TYPED = ("callback", "ffi", "custom_call", "bitcast", "nextafter", "rng", "fft")
 
 
@@ -44,29 +36,29 @@ class Traits:
     opaque: bool = False
 
 
-def _wide(value: Any, aval: Any) -> Any:
+def _wide(value: Any, aval: Aval) -> Any:
     return jnp.asarray(value).astype(widest(aval.dtype)) if is_inexact(aval) else value
 
 
-def run_wide(closed: Any, inputs: Sequence[Any], traits: Traits) -> list[Any]:
+def run_wide(jaxpr: Jaxpr, inputs: Sequence[Any], traits: Traits) -> list[Any]:
     """Evaluate a jaxpr on double-precision inputs, and fill in its `traits`.
 
     Hand-written rules are left out, so autodiff of this is a second opinion.
     """
     step = functools.partial(_step, traits=traits)
-    return interpret(closed, inputs, step, _wide)
+    return internals.interpret(jaxpr, inputs, step, _wide)
 
 
-def _step(eqn: Any, values: list[Any], traits: Traits) -> list[Any]:
+def _step(eqn: Equation, values: list[Any], traits: Traits) -> list[Any]:
     name, params = eqn.primitive.name, dict(eqn.params)
-    if name in _CALLS:
-        return run_wide(params[_CALLS[name]], values, traits)
+    if (body := internals.called_jaxpr(eqn, through_rules=True)) is not None:
+        return run_wide(body, values, traits)
     if name == "while":
-        return _bounded_loop(params, values, traits)
+        return _bounded_loop(eqn, values, traits)
     if name == "reduce_precision":
         return values
     _note_cast(eqn, traits)
-    if any(word in name for word in _TYPED) or list(core.jaxprs_in_params(params)):
+    if any(word in name for word in _TYPED) or internals.inner_jaxprs(eqn):
         _note_unwidened(eqn, traits)
         values = [
             value.astype(var.aval.dtype) if is_inexact(var.aval) else value
@@ -79,23 +71,22 @@ def _step(eqn: Any, values: list[Any], traits: Traits) -> list[Any]:
     if name == "pure_callback":
         results = _call_host(eqn, values)
     else:
-        results = bind(eqn, values, params)
+        results = internals.bind(eqn, values, params)
     return [_wide(x, var.aval) for x, var in zip(results, eqn.outvars, strict=True)]
 
 
-def _bounded_loop(params: Any, values: list[Any], traits: Traits) -> list[Any]:
+def _bounded_loop(eqn: Equation, values: list[Any], traits: Traits) -> list[Any]:
     """A while loop that gives NaN where a step has kept it from converging."""
     traits.loops = True
-    first = params["cond_nconsts"]
-    second = first + params["body_nconsts"]
+    cond, body, start = internals.while_parts(eqn, values)
 
     def goes_on(state: Any) -> Any:
-        (flag,) = run_wide(params["cond_jaxpr"], [*values[:first], *state[1]], traits)
-        return jnp.any(flag) & (state[0] < _MAX_TURNS)
+        (flag,) = run_wide(cond[0], [*cond[1], *state[1]], traits)
+        return jnp.any(flag) & (state[0] < MAX_TURNS)
 
     def turn(state: Any) -> Any:
-        new = run_wide(params["body_jaxpr"], [*values[first:second], *state[1]], traits)
-        (flag,) = run_wide(params["cond_jaxpr"], [*values[:first], *state[1]], traits)
+        new = run_wide(body[0], [*body[1], *state[1]], traits)
+        (flag,) = run_wide(cond[0], [*cond[1], *state[1]], traits)
         if jnp.ndim(flag):  # Under vmap, members that have finished stand still.
             new = [
                 jnp.where(jnp.expand_dims(flag, range(flag.ndim, a.ndim)), a, b)
@@ -103,14 +94,14 @@ def _bounded_loop(params: Any, values: list[Any], traits: Traits) -> list[Any]:
             ]
         return state[0] + 1, new
 
-    turns, results = jax.lax.while_loop(goes_on, turn, (0, values[second:]))
+    turns, results = jax.lax.while_loop(goes_on, turn, (0, start))
     return [
-        jnp.where(turns < _MAX_TURNS, x, jnp.nan) if is_inexact(x) else x
+        jnp.where(turns < MAX_TURNS, x, jnp.nan) if is_inexact(x) else x
         for x in results
     ]
 
 
-def _note_cast(eqn: Any, traits: Traits) -> None:
+def _note_cast(eqn: Equation, traits: Traits) -> None:
     if eqn.primitive.name != "convert_element_type":
         return
     before, after = eqn.invars[0].aval, eqn.outvars[0].aval
@@ -120,22 +111,19 @@ def _note_cast(eqn: Any, traits: Traits) -> None:
             traits.narrowest = after.dtype
 
 
-def _note_unwidened(eqn: Any, traits: Traits) -> None:
+def _note_unwidened(eqn: Equation, traits: Traits) -> None:
     name = eqn.primitive.name
     traits.loops |= name == "while"
     traits.opaque |= "callback" in name or "ffi" in name
     # Floats made from integers alone, such as random draws, do not move with the point.
-    if any(
-        is_inexact(var.aval) and not isinstance(var, core.Literal) for var in eqn.invars
-    ):
+    if any(is_inexact(v.aval) and not internals.is_literal(v) for v in eqn.invars):
         spacings = [epsilon(v.aval.dtype) for v in eqn.outvars if is_inexact(v.aval)]
         traits.eps = max([traits.eps, *spacings])
-    for jaxpr in core.jaxprs_in_params(eqn.params):
-        for inner in jaxpr.eqns:
-            _note_unwidened(inner, traits)
+    for inner in internals.inner_equations(eqn):
+        _note_unwidened(inner, traits)
 
 
-def _call_host(eqn: Any, values: list[Any]) -> list[Any]:
+def _call_host(eqn: Equation, values: list[Any]) -> list[Any]:
     """Run a callback with 64-bit types on, as they are not on the thread it gets.
 
     Arrays cross as bytes, which JAX does not narrow.

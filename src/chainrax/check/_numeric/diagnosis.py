@@ -1,18 +1,17 @@
-"""Putting a verdict into words, with its cause where the numbers show it."""
+"""Putting an objection into words, with its cause where the numbers show it."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from chainrax.check._claims import Direction, ReverseClaims
-from chainrax.check._judge import Trial
-from chainrax.check._precise import divided
-from chainrax.check._problem import Leaf
+from chainrax.check._numeric import tolerances as tol
+from chainrax.check._numeric.claims import Direction, ReverseClaims
+from chainrax.check._numeric.compare import Comparison, Objection, agree
+from chainrax.check._numeric.directions import LeafProbe
+from chainrax.check._problem import FloatLeaf, Primal
 from chainrax.check._report import Finding, number
-from chainrax.check._survey import Survey, Verdict
-
-_SAMPLE = 12
+from chainrax.check._vectors import divided, index_of
 
 _REASONS = {
     "kink": "the point lies on a kink: the slopes on its two sides differ. Check at a "
@@ -24,37 +23,37 @@ _REASONS = {
 }
 
 
-class Diagnosis:
-    """Words for what the survey of one leaf found."""
+class Diagnosis(NamedTuple):
+    """Words for what the probe of one leaf found. A new cause goes into `_cause`."""
 
-    def __init__(
-        self,
-        survey: Survey,
-        leaves: Sequence[Leaf],
-        outputs: Sequence[Any],
-        output_paths: Sequence[str],
-        rng: np.random.Generator,
-    ) -> None:
-        self._survey, self._leaf, self._leaves = survey, survey.leaf, leaves
-        self._outputs, self._output_paths, self._rng = outputs, output_paths, rng
+    probe: LeafProbe
+    leaves: Sequence[FloatLeaf]
+    primal: Primal
+    rng: np.random.Generator
 
-    def finding(self, verdicts: Sequence[Verdict]) -> Finding:
-        """One finding for the leaf, from the first of its verdicts."""
-        verdict, path = verdicts[0], self._leaf.path
-        element, row = verdict.element, verdict.row
-        index = None if element is None else self._leaf.index(element)
-        if verdict.reason != "mismatch":
-            message = _REASONS[verdict.reason] + "."
-            return Finding("inconclusive", verdict.reason, path, message, index)
+    def finding(self, objection: Objection) -> Finding:
+        leaf, element, row = self.probe.leaf, objection.element, objection.row
+        path, index = (
+            leaf.path,
+            None if element is None else index_of(element, leaf.shape),
+        )
+        if objection.reason != "mismatch":
+            message = _REASONS[objection.reason] + "."
+            return Finding("inconclusive", objection.reason, path, message, index)
 
-        trials = [t for t in self._survey.trials if t.direction.values.size == 1]
-        if len(trials) < min(_SAMPLE, self._leaf.values.size):
-            size = self._leaf.values.size
-            sample = self._rng.choice(size, min(_SAMPLE, size), replace=False)
-            trials += self._survey.by_element([e for e in sample if e != element])
-        elements, expected, actual, slack = _gradients(trials, row)
+        comparisons = [
+            t for t in self.probe.comparisons if t.direction.values.size == 1
+        ]
+        if len(comparisons) < min(tol.SAMPLE, leaf.values.size):
+            size = leaf.values.size
+            sample = self.rng.choice(size, min(tol.SAMPLE, size), replace=False)
+            comparisons += self.probe.by_element([e for e in sample if e != element])
+        elements, expected, actual, slack = _gradients(comparisons, row)
         if element is None:
-            pair = verdict.trial.estimate.value[row], verdict.trial.claim[row]
+            pair = (
+                objection.comparison.estimate.value[row],
+                objection.comparison.claim[row],
+            )
         else:
             pair = expected[elements == element][0], actual[elements == element][0]
         digits = 6 if abs(pair[0] - pair[1]) > 1e-4 * abs(pair[0]) else 11
@@ -80,11 +79,10 @@ class Diagnosis:
         slack: np.ndarray,
         row: int,
     ) -> str:
-        rtol = self._survey.judge.rtol(self._leaf)
+        rtol = self.probe.rtol
 
         def fits(candidate: np.ndarray, factor: complex = 1) -> np.ndarray:
-            gap = np.abs(candidate - factor * expected)
-            return gap <= abs(factor) * (slack + rtol * np.abs(expected))
+            return agree(candidate / factor, expected, slack, rtol * np.abs(expected))
 
         if not actual.any() and np.count_nonzero(expected) >= min(2, len(expected)):
             return self._ignored_output() or "The rule's gradient is all zeros."
@@ -92,7 +90,7 @@ class Diagnosis:
             return "The sign is wrong."
         if np.iscomplexobj(actual) and fits(actual.conj()).all():
             return "A conjugate is missing, or there is one too many."
-        claims = self._survey.judge.claims
+        claims = self.probe.comparer.claims
         if isinstance(claims, ReverseClaims):
             for text, gradient in self._alternatives(claims, row):
                 if fits(gradient[elements]).all():
@@ -115,22 +113,24 @@ class Diagnosis:
 
     def _alternatives(self, claims: ReverseClaims, row: int) -> list[tuple[str, Any]]:
         """Gradients that the rule has, and that might be the one that belongs here."""
-        leaf = self._leaf
+        leaf = self.probe.leaf
         own = claims.gradients[leaf.number][row]
         options = [
             (
                 f"It is swapped with that of {other.path}.",
                 claims.gradients[other.number][row],
             )
-            for other in self._leaves
+            for other in self.leaves
             if other is not leaf and other.shape == leaf.shape
         ]
         if len(leaf.shape) > 1 and leaf.shape[-1] == leaf.shape[-2]:
             transposed = own.reshape(leaf.shape).swapaxes(-1, -2).ravel()
             options.append(("It is the transpose of the true gradient.", transposed))
-        weights = self._survey.judge.weights[row]
+        weights = self.probe.comparer.weights[row]
         if np.iscomplexobj(weights):
-            mirrored = claims.apply(divided(weights.conj(), self._outputs))[leaf.number]
+            mirrored = claims.apply(divided(weights.conj(), self.primal.outputs))[
+                leaf.number
+            ]
             text = (
                 "It has the conjugate of ChainRules and PyTorch, but JAX's pullback is "
                 "the plain transpose."
@@ -140,29 +140,34 @@ class Diagnosis:
 
     def _is_pushforward(self, claims: ReverseClaims, row: int) -> bool:
         """Whether the pullback of u is J u, for then v . pullback(u) = v . J u."""
-        judge, leaf = self._survey.judge, self._leaf
-        u, v = judge.weights[row], judge.weights[min(1, len(judge.weights) - 1)]
+        comparer, leaf = self.probe.comparer, self.probe.leaf
+        u, v = (
+            comparer.weights[row],
+            comparer.weights[min(1, len(comparer.weights) - 1)],
+        )
         if u.shape != leaf.values.shape or np.iscomplexobj(u) or u is v or row == 1:
             return False
-        ladder = judge.ladder(self._survey.typical, 1.0)
-        estimate = judge.trial(Direction(leaf, slice(0, u.size), u), ladder).estimate
+        ladder = comparer.ladder(self.probe.typical, 1.0)
+        estimate = comparer.compare(
+            Direction(leaf, slice(0, u.size), u), ladder
+        ).estimate
         claimed = v @ claims.gradients[leaf.number][row]
-        return len(judge.weights) > 1 and bool(
-            abs(claimed - estimate.value[1]) < 1e-5 * abs(claimed)
+        return len(comparer.weights) > 1 and bool(
+            abs(claimed - estimate.value[1]) < tol.SAME_PRODUCT * abs(claimed)
         )
 
     def _ignored_output(self) -> str:
         """Name an output whose own cotangent gives nothing, although it should."""
-        weights, trials = self._survey.judge.weights, self._survey.trials
-        claims = np.array([trial.claim for trial in trials])
+        weights, comparisons = self.probe.comparer.weights, self.probe.comparisons
+        claims = np.array([comparison.claim for comparison in comparisons])
         for row, cotangent in enumerate(weights):
-            parts = divided(cotangent, self._outputs)
+            parts = divided(cotangent, self.primal.outputs)
             used = [
                 p
-                for p, part in zip(self._output_paths, parts, strict=True)
+                for p, part in zip(self.primal.paths, parts, strict=True)
                 if part.any()
             ]
-            is_wrong = not all(trial.agrees[row] for trial in trials)
+            is_wrong = not all(comparison.agrees()[row] for comparison in comparisons)
             if (
                 len(used) == 1
                 and is_wrong
@@ -173,18 +178,18 @@ class Diagnosis:
         return ""
 
 
-def _gradients(trials: Sequence[Trial], row: int) -> tuple[np.ndarray, ...]:
+def _gradients(comparisons: Sequence[Comparison], row: int) -> tuple[np.ndarray, ...]:
     """For each element tried: its index, both gradients, and the slack between them."""
     sums: dict[int, Any] = {}
-    for trial in trials:
+    for comparison in comparisons:
         # JAX's gradient of a complex element is d/dx - i d/dy.
-        phase = np.conj(trial.direction.values[0])
+        phase = np.conj(comparison.direction.values[0])
         parts = (
-            phase * trial.estimate.value[row],
-            phase * trial.claim[row],
-            trial.slack[row],
+            phase * comparison.estimate.value[row],
+            phase * comparison.claim[row],
+            comparison.slack[row],
         )
-        start = trial.direction.elements.start
+        start = comparison.direction.elements.start
         sums[start] = sums.get(start, 0) + np.array(parts)
     expected, actual, slack = np.array(list(sums.values())).T
     return np.array(list(sums)), expected, actual, slack.real

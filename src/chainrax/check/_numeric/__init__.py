@@ -1,0 +1,1 @@
+"""Comparing a rule with finite differences, in double precision."""

@@ -1,0 +1,122 @@
+"""Choosing the directions in which to move a leaf, and finding the element at fault."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from chainrax.check._numeric import tolerances as tol
+from chainrax.check._numeric.claims import Direction
+from chainrax.check._numeric.compare import Comparer, Comparison
+from chainrax.check._problem import FloatLeaf
+from chainrax.check._vectors import Vectors
+
+
+class LeafProbe:
+    """Makes and keeps the comparisons for one leaf."""
+
+    def __init__(self, comparer: Comparer, leaf: FloatLeaf) -> None:
+        self.comparer, self.leaf, self.rtol = comparer, leaf, comparer.rtol(leaf)
+        self.comparisons: list[Comparison] = []
+        self._movable = np.isfinite(leaf.values)
+        self._sizes = np.where(self._movable, np.abs(leaf.values), 0)
+        nonzero = self._sizes[self._sizes > 0]
+        self.typical = float(np.median(nonzero)) if nonzero.size else 1.0
+        self._phases = [1, 1j] if leaf.dtype.kind == "c" else [1]
+
+    def run(
+        self,
+        leaves: Sequence[FloatLeaf],
+        given: list[Vectors],
+        rng: np.random.Generator,
+    ) -> None:
+        """Use the `given` directions, else each element, else random signs."""
+        size, (most_leaves, most_elements) = self.leaf.values.size, tol.LARGE_MODEL
+        total = sum(leaf.values.size for leaf in leaves)
+        is_large = len(leaves) > most_leaves or total > most_elements
+        if given:
+            vectors = [v for each in given if (v := each[self.leaf.number]).any()]
+            self.comparisons = self.by_direction(vectors) if vectors else []
+        elif size <= (tol.ELEMENTS_LARGE_MODEL if is_large else tol.ELEMENTS):
+            self.comparisons = self.by_element(range(size))
+        elif self._movable.any():
+            self.comparisons = self.by_direction(self.random_directions(rng))
+
+    def by_element(self, elements: Iterable[int]) -> list[Comparison]:
+        """Move elements one at a time, a complex one along both axes."""
+        comparer, comparisons, confirmed = self.comparer, [], 0
+        for element in (int(e) for e in elements if self._movable[e]):
+            ladder = comparer.ladder(self._sizes[element], max(self.typical, 1.0))
+            for phase in self._phases:
+                part = slice(element, element + 1)
+                direction = Direction(self.leaf, part, np.array([phase]))
+                result = comparer.compare(direction, ladder, ladder.quick_steps())
+                is_known = result.agrees().all() or confirmed >= tol.CONFIRMATIONS
+                if not (result.is_sharp and is_known):
+                    result = comparer.compare(direction, ladder)
+                    confirmed += result.is_sharp and not result.agrees().all()
+                comparisons.append(result)
+        return comparisons
+
+    def random_directions(self, rng: np.random.Generator) -> Vectors:
+        """Sign vectors: scaled to each element, alike for all, and scaled again."""
+        scaled = np.where(self._sizes > 0, self._sizes, self.typical)
+        return [
+            scale
+            * self._movable
+            * sum(p * rng.choice([-1.0, 1.0], self._sizes.size) for p in self._phases)
+            for scale in (scaled, self.typical, scaled)
+        ]
+
+    def by_direction(self, vectors: Vectors) -> list[Comparison]:
+        """Move along whole directions, and follow a suspicious one to an element."""
+        comparer, results = self.comparer, []
+        for vector in vectors:
+            direction = Direction(self.leaf, slice(0, vector.size), vector)
+            unit = max(self.typical / np.median(np.abs(vector[vector != 0])), 1e-300)
+            reach = min(1 / np.abs(vector).max(), unit / tol.FINEST_STEP)
+            ladder = comparer.ladder(unit, reach)
+            result = comparer.compare(direction, ladder, ladder.quick_steps())
+            is_fine = np.all(result.slack <= tol.ELEMENT_SLACK * self._share(result))
+            if not (result.is_sharp and is_fine and self._suspicion(result).max() <= 1):
+                result = comparer.compare(direction, ladder)
+            results.append(result)
+        # One direction's derivative can be small by chance.
+        tolerance = np.max([result.tolerance for result in results], axis=0)
+        for result in results:
+            result.tolerance = tolerance
+        worst = max(results, key=lambda result: self._suspicion(result).max())
+        if self._suspicion(worst).max() <= 1:
+            return results
+        return self.by_element([self._bisect(worst)]) + results
+
+    def _share(self, result: Comparison) -> np.ndarray:
+        """The tolerance for one element among all that a direction moves."""
+        return self.rtol * result.size / np.sqrt(result.direction.values.size)
+
+    def _suspicion(self, result: Comparison) -> np.ndarray:
+        """Above 1, the gap is large enough to come from one wrong element."""
+        allowed = result.slack + tol.ELEMENT_GAP * self._share(result)
+        ratio = np.nan_to_num(np.abs(result.gap) / allowed)
+        return np.where(np.isfinite(result.claim), ratio, np.inf)
+
+    def _bisect(self, whole: Comparison) -> int:
+        row, values = int(np.argmax(self._suspicion(whole))), whole.direction.values
+        low, high, gap = 0, values.size, whole.gap[row]
+        while high - low > 1:
+            middle = (low + high) // 2
+            half = Direction(self.leaf, slice(low, middle), values[low:middle])
+            left = self.comparer.compare(half, whole.ladder, whole.estimate.steps).gap[
+                row
+            ]
+            if not np.isfinite(left) or abs(left) >= abs(gap - left):
+                high, gap = middle, left
+            else:
+                low, gap = middle, gap - left
+        return low
+
+    def slack_per_element(self) -> float:
+        """How well finite differences know one element of this leaf's gradient."""
+        each = [
+            c.slack[0] / np.linalg.norm(c.direction.values) for c in self.comparisons
+        ]
+        return max(filter(np.isfinite, each), default=0.0)

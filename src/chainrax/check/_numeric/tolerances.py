@@ -1,0 +1,70 @@
+"""Every threshold that can decide a verdict, with the case that needs it.
+
+A name in brackets is a case in tests/check. A unit is the size of what is moved.
+"""
+
+DOUBLE = 2.0**-52
+SINGLE = 2.0**-23
+
+
+def default_rtol(eps: float, *, loops: bool) -> float:
+    """The relative error that a right rule may have. A solver's exceeds rounding."""
+    if eps > SINGLE:
+        return 2 * eps
+    if eps > DOUBLE:
+        return 5e-4 if loops else 2e-5
+    return 1e-6 if loops else 1e-8
+
+
+# Steps
+QUICK_STEP = 3e-4  # In units: where truncation and rounding meet in float64.
+QUICK_STEP_NARROW = 0.05  # The same for a function that keeps a lower precision.
+FINEST_STEP = 1e-12  # In units: fine enough to stay beside a kink [clip_beside_bound].
+FINEST_STEP_NARROW = 8, 0.02  # So many spacings, but at most so many units [half_scan].
+ORIGIN_STEP = 1e-6  # Zero has no size, so steps go this much finer [decay_from_zero].
+SOLVER_STEP = 1 / 8  # In units: further away, a solver may never stop [fixed_point].
+WIDE_STEP = 0.1  # In units: its secant is the scale of a stationary point [minimum].
+STEP_RATIO = 0.9  # The log of the ratio of steps, irrational to avoid aliasing.
+STEP_COUNT = 12, 60  # Enough windows to see a trend, and a bound on the cost.
+MAX_TURNS = 100_000  # A step can keep a while loop from ever converging.
+
+# Reading the differences
+RESOLVED = 0.05  # The relative error below which a window has seen the slope.
+CLEAR = 200  # A change of so many roundings is no noise.
+JUMP_SPREAD = 0.02  # How much a jump may vary over the five finest steps.
+KINK_SPREAD = 0.05  # How much a kink may vary over the last four clear windows.
+PLATEAU_WIDTH = 1e-3  # In units: a narrower one is a solver's stair [bisection].
+PLATEAU_SLOPE = 50  # A slope of so many roundings would have shown on it [rounding].
+
+# Agreement
+SAFETY = 5  # Error estimates are rough: numbers differ if this many of them apart.
+LEAF_ROUNDINGS = 8  # Small elements inherit so many roundings of the largest one.
+LEAF_ROUNDING_DOUBLE = 1e-13  # The same in float64, as a part of it [sharp_attention].
+COARSE_WINDOW = 1e-6  # A window this precise can overrule finer ones [naive_softplus].
+COARSE_WINDOW_SOLVER = 1e-3  # The same where a solver may be at work [bisection].
+BLURRED = 0.02  # Agreement proves nothing if the slack is a larger part of the slope.
+ROUNDINGS = 30  # Relative limits rise to so many spacings in half precision.
+SATURATED = 1e-11  # A relative change of the value too small to show [saturated_tanh].
+DISPUTED = 0.25  # Autodiff this far from the rule spoils a pass by saturation.
+
+# Directions
+ELEMENTS = 48  # A leaf up to this size is moved one element at a time.
+ELEMENTS_LARGE_MODEL = 4  # The same in a large model, since each costs several calls.
+LARGE_MODEL = 24, 50_000  # More leaves or more elements than this make a model large.
+CONFIRMATIONS = 2  # After so many wrong elements, the others get only quick steps.
+ELEMENT_SLACK = 50  # Slack of more tolerances of one element would hide its fault.
+ELEMENT_GAP = 3  # A gap of so many starts the search for that element [one_in_many].
+SAMPLE = 12  # The elements on which a cause is tested.
+SAME_PRODUCT = 1e-5  # Two inner products this close are no coincidence.
+
+# Cotangents
+OUTPUT_GROUPS = 6  # Outputs get cotangents of their own, in at most so many groups.
+OUTPUT_BOOST = 1e3, 1e8  # From and up to this ratio, small outputs get more weight.
+
+# The contract
+WIDENED_ROUNDINGS = 100  # Two programs for one value may differ by so many spacings.
+NARROW_ROUNDINGS = 10  # The same for what the two modes store in a leaf's own dtype.
+NONLINEAR = 1e-3  # Gating or clipping a cotangent changes far more than this.
+NONLINEAR_SOLVER = 20  # In tolerances: a solver stops elsewhere for each cotangent.
+VMAP_GAP = 0.1  # Only a gross change under vmap cannot be another order of rounding.
+DIGITS_LOST = 0.25  # A rule this far from itself in float64 gets a note.

@@ -1,0 +1,62 @@
+"""Widening, against NumPy in double precision."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from chainrax.check._numeric.float64 import InFloat64
+from chainrax.check._numeric.tolerances import DOUBLE, SINGLE
+
+X = np.array([0.3, 1.7]) + 1e-10
+
+
+def widened(f):
+    return InFloat64(lambda floats: [f(*floats)], [jnp.asarray(X)])
+
+
+def half_sine(x):
+    return jnp.sin(x.astype(jnp.bfloat16)).astype(x.dtype)
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        jnp.sin,
+        half_sine,
+        jax.jit(half_sine),
+        jax.checkpoint(half_sine),
+        lambda x: jnp.sin(lax.reduce_precision(x, 5, 4)),
+        lambda x: lax.while_loop(lambda y: y[0] >= x[0], half_sine, x),
+    ],
+)
+def test_no_digit_is_lost(f):
+    function = widened(f)
+    np.testing.assert_allclose(function([X])[0], np.sin(X), rtol=1e-15)
+    assert function.traits.eps == DOUBLE
+
+
+def test_a_cast_is_recorded():
+    assert widened(half_sine).traits.narrowest == jnp.bfloat16
+    assert widened(jnp.sin).traits.narrowest is None
+
+
+def test_a_callback_keeps_its_precision_and_has_no_autodiff():
+    shape = jax.ShapeDtypeStruct((2,), jnp.float32)
+    function = widened(lambda x: jax.pure_callback(np.sin, shape, x))
+    np.testing.assert_allclose(function([X])[0], np.sin(X), rtol=1e-6)
+    assert (function.traits.eps, function.traits.opaque) == (SINGLE, True)
+    assert function.autodiff([X]) is None
+
+
+def test_autodiff_leaves_out_a_hand_written_rule():
+    sine = jax.custom_jvp(lambda x: jnp.sin(x))
+    sine.defjvps(lambda dx, y, x: 7 * dx)
+    (slope,) = widened(sine).autodiff([np.ones(2)])
+    np.testing.assert_allclose(slope, np.cos(X), rtol=1e-6)
+
+
+def test_a_loop_that_does_not_end_gives_nan():
+    function = widened(lambda x: lax.while_loop(lambda y: y[0] < 0, lambda y: y, x))
+    assert np.isnan(function([-X])[0]).all()
