@@ -12,6 +12,9 @@ import jax
 
 VALUE, PULLBACK, PREFILTER = "chainrax_value", "chainrax_pullback", "chainrax_prefilter"
 _FILE = "chainrax/interp/kernel/libchainrax.so"
+# Between these versions of XLA's FFI, a jaxlib takes any kernel that is not newer.
+# There we leave JAX unstarted, so that a program can still configure it.
+_KNOWN_FFI = (0, 3), (0, 6)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +42,6 @@ def backend_info() -> BackendInfo:
         )
     try:
         library = ctypes.CDLL(str(path))
-        # A handler that is newer than jaxlib would stop its whole CPU back end.
         built = library.chainrax_ffi_major(), library.chainrax_ffi_minor()
         running = _running_ffi_version()
         if built[0] != running[0] or built > running:
@@ -48,13 +50,19 @@ def backend_info() -> BackendInfo:
                 f"the kernel was built for XLA's FFI {built}, but jaxlib has "
                 f"{running}; install chainrax again",
             )
+        if built < _KNOWN_FFI[0] or running > _KNOWN_FFI[1]:
+            # jaxlib may refuse a kernel as too old. Before its CPU back end has started
+            # that would stop the back end; afterwards it only raises below.
+            jax.devices("cpu")
         for target in (VALUE, PULLBACK, PREFILTER):
             handler = jax.ffi.pycapsule(getattr(library, target))
             jax.ffi.register_ffi_target(target, handler, platform="cpu")
             jax.ffi.register_ffi_target_as_batch_partitionable(target)
         library.chainrax_isa.restype = ctypes.c_char_p
     except Exception as error:
-        return BackendInfo("xla", f"the kernel could not be loaded: {error}")
+        return BackendInfo(
+            "xla", f"the kernel could not be loaded ({error}); install chainrax again"
+        )
     return BackendInfo(
         "native", f"{path} is loaded, with {library.chainrax_isa().decode()} code"
     )
