@@ -1,6 +1,7 @@
 """Imports point one way, and what is public is documented."""
 
 import ast
+import collections
 import graphlib
 import importlib
 from pathlib import Path
@@ -19,21 +20,38 @@ MAY_IMPORT = {
     "layers": {"rules", "interp"},
 }
 PUBLIC = [name for name in MAY_IMPORT if name != "_support"]
+MODULES = {
+    ".".join(path.relative_to(SOURCE.parent).with_suffix("").parts): path
+    for path in SOURCE.rglob("*.py")
+}
+UNSTABLE = ("jax.core", "jax.extend", "jax.interpreters", "jax.experimental")
+# Besides `jax_internals`, only the files that define or lower a primitive.
+MAY_USE_UNSTABLE_JAX = {
+    "chainrax._support.jax_internals",
+    "chainrax.rules._lowering.linear_primitive",
+    "chainrax.interp._core.dispatch",
+    "chainrax.interp._core.prefilter",
+    "chainrax.interp._core.primitives",
+    "chainrax.interp._backends.native",
+}
 
 
 def imports(path):
-    names = []
+    """Each imported name as its parts, with relative imports made absolute."""
+    names, folder = [], path.relative_to(SOURCE.parent).parts[:-1]
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Import):
             names += [alias.name for alias in node.names]
-        elif isinstance(node, ast.ImportFrom) and not node.level:
-            names += [f"{node.module}.{alias.name}" for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            base = folder[: len(folder) + 1 - node.level] if node.level else ()
+            module = ".".join(filter(None, [*base, node.module]))
+            names += [f"{module}.{alias.name}" for alias in node.names]
     return [name.split(".") for name in names]
 
 
 @pytest.mark.parametrize("package", MAY_IMPORT)
 def test_a_package_uses_only_public_names_of_those_below_it(package):
-    files = list((SOURCE / package).glob("*.py"))
+    files = list((SOURCE / package).rglob("*.py"))
     assert files
     for path in files:
         for first, *rest in imports(path):
@@ -45,11 +63,32 @@ def test_a_package_uses_only_public_names_of_those_below_it(package):
 
 @pytest.mark.parametrize("package", [*MAY_IMPORT, "cli"])
 def test_no_modules_import_each_other(package):
+    own = {name for name in MODULES if name.startswith(f"chainrax.{package}.")}
     graph = {
-        path.stem: {n[2] for n in imports(path) if n[:2] == ["chainrax", package]}
-        for path in (SOURCE / package).glob("*.py")
+        name: own
+        & {".".join(n[:k]) for n in imports(MODULES[name]) for k in (-1, None)}
+        for name in own
     }
+    assert any(graph.values())
     assert set(graphlib.TopologicalSorter(graph).static_order()) == set(graph)
+
+
+def test_unstable_jax_is_kept_in_few_files():
+    def is_unstable(path):
+        nodes = ast.walk(ast.parse(path.read_text()))
+        used = [ast.unparse(node) for node in nodes if isinstance(node, ast.Attribute)]
+        used += map(".".join, imports(path))
+        return any(name.startswith(UNSTABLE) for name in used)
+
+    found = {name for name, path in MODULES.items() if is_unstable(path)}
+    assert found == MAY_USE_UNSTABLE_JAX
+
+
+def test_a_folder_holds_about_a_dozen_modules_at_most():
+    counts = collections.Counter(
+        path.parent for path in MODULES.values() if path.stem != "__init__"
+    )
+    assert {folder: n for folder, n in counts.items() if n > 13} == {}
 
 
 @pytest.mark.parametrize("package", PUBLIC)

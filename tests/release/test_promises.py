@@ -1,5 +1,6 @@
 """Programs written for a release keep working, and what they stored keeps opening."""
 
+import io
 import json
 import pickle
 from pathlib import Path
@@ -109,3 +110,17 @@ def test_pickled_functions_and_classes_are_today_s():
     now = record.public_objects()
     assert "chainrax.layers.flatten" in stored
     assert [name for name, value in stored.items() if value is not now[name]] == []
+
+
+def test_new_pickles_name_no_private_module(template):
+    class Watcher(pickle.Unpickler):
+        def find_class(self, module, name):
+            modules.add(module)
+            return super().find_class(module, name)
+
+    modules = set()
+    stored = template, record.picklable(record.public_objects())
+    Watcher(io.BytesIO(pickle.dumps(stored))).load()
+    ours = {name for name in modules if name.startswith("chainrax")}
+    assert "chainrax.layers" in ours
+    assert {name for name in ours if "._" in name} == set()

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from chainrax._support.jax_internals import is_tracer
 from chainrax._support.messages import describe
 from chainrax._support.validation import per_axis
 from chainrax.interp._arguments import (
@@ -131,7 +132,7 @@ class Interpolant:
                 array.astype(self.coefficients.dtype), (count,)
             )
         spacing = units["spacing"]
-        if not isinstance(spacing, jax.core.Tracer) and not jnp.all(abs(spacing) > 0):
+        if not is_tracer(spacing) and not jnp.all(abs(spacing) > 0):
             raise ValueError(
                 f"Interpolant.scale: spacing is {spacing}, but must not be 0."
             )
