@@ -3,7 +3,10 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 KERNEL := CMakeLists.txt $(wildcard src/chainrax/interp/kernel/*.cc src/chainrax/interp/kernel/*.h)
 
-.PHONY: demo test lint docs torch bench sanitize
+PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+H100 := $(VENV)-h100
+
+.PHONY: demo test test-slow test-optimized lint docs torch bench sanitize h100 wheel
 
 demo: $(VENV)/chainrax.done
 	$(BIN)/chainrax info
@@ -11,7 +14,14 @@ demo: $(VENV)/chainrax.done
 	$(BIN)/python examples/spatial_transformer.py
 
 test: $(VENV)/chainrax.done $(VENV)/test.done
-	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: $(VENV)/chainrax.done $(VENV)/test.done $(VENV)/cases.done $(VENV)/lint.done
+	$(PYTEST) -m slow $(ARGS)
+
+# The other runs turn XLA's optimisations off, which these could be sensitive to.
+test-optimized: $(VENV)/chainrax.done $(VENV)/test.done
+	CHAINRAX_OPTIMIZE=1 $(PYTEST) -m "not slow" -k "interp or pool or test_transforms" $(ARGS)
 
 lint: $(VENV)/chainrax.done $(VENV)/lint.done
 	$(BIN)/ruff format --check .
@@ -40,6 +50,18 @@ sanitize: $(VENV)/chainrax.done $(VENV)/test.done
 	  CHAINRAX_KERNEL=$(abspath build/sanitize/libchainrax.so) \
 	  $(BIN)/pytest -q --capture=sys tests/interp/test_kernel.py -k "not unsuitable"
 
+# With NVIDIA's plugin JAX looks for a card at each start, so it gets its own environment.
+h100:
+	$(MAKE) VENV=$(H100) $(H100)/core.done $(H100)/h100.done
+	$(H100)/bin/python -m benchmarks.h100 $(ARGS)
+
+# Needs Linux. The wheel asks for the glibc of the machine that builds it.
+wheel: $(VENV)/wheel.done
+	rm -rf build/wheel
+	$(BIN)/python -m build --outdir build/wheel
+	PATH="$(abspath $(BIN)):$$PATH" auditwheel repair --wheel-dir dist build/wheel/*.whl
+	cp build/wheel/*.tar.gz dist
+
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
@@ -47,10 +69,11 @@ $(VENV)/chainrax.done: pyproject.toml constraints.txt $(KERNEL) | $(BIN)/python
 	$(BIN)/pip install -q -c constraints.txt -e '.[examples]'
 	touch $@
 
-# One extra's packages, without building the kernel again.
+# One extra's packages, or for `core` chainrax's own, without building the kernel again.
 $(VENV)/%.done: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python -c "import tomllib; \
-	  extra = tomllib.load(open('pyproject.toml', 'rb'))['project']['optional-dependencies']['$*']; \
+	  project = tomllib.load(open('pyproject.toml', 'rb'))['project']; \
+	  extra = {'core': project['dependencies'], **project['optional-dependencies']}['$*']; \
 	  print(*(name for name in extra if not name.startswith('chainrax')), sep='\n')" > $(VENV)/$*.txt
 	$(BIN)/pip install -q -c constraints.txt -r $(VENV)/$*.txt
 	touch $@

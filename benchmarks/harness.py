@@ -92,11 +92,19 @@ def compiled(function: Callable[..., Any], *args: Any) -> Contender:
     )
 
 
+def relative_error(actual: Any, expected: Any) -> float:
+    """The distance between two arrays or tensors, over the second one's norm."""
+    a, b = (
+        np.asarray(x.cpu() if hasattr(x, "cpu") else x, float)
+        for x in (actual, expected)
+    )
+    return float(np.linalg.norm(a - b) / (np.linalg.norm(b) or 1))
+
+
 def confirm(label: str, actual: Any, expected: Any, rtol: float = 1e-3) -> None:
     """Stop if a contender's result is wrong."""
     for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
-        a, b = (np.asarray(x.cpu() if hasattr(x, "cpu") else x, float) for x in (a, b))
-        error = np.linalg.norm(a - b) / (np.linalg.norm(b) or 1)
+        error = relative_error(a, b)
         if not error <= rtol:
             raise SystemExit(f"{label}: the result is off by {error:.2g}.")
 
