@@ -8,6 +8,7 @@ import pytest
 from flax import nnx
 
 import chainrax as cr
+from chainrax import interp
 from chainrax import regularizers as reg
 from chainrax.layers import Chain, Dense, freeze
 
@@ -30,6 +31,7 @@ FORMULAS = {
     reg.group_lasso: lambda w: jnp.linalg.norm(w.reshape(-1, 2), axis=0).sum(),
     reg.total_variation: lambda w: sum(abs(jnp.diff(w, axis=k)).sum() for k in (1, 2)),
     reg.bending_energy: bending,
+    reg.diffusion: lambda w: sum((jnp.diff(w, axis=k) ** 2).sum() for k in (1, 2)),
 }
 each = pytest.mark.parametrize("penalty", FORMULAS, ids=lambda f: f.__name__)
 
@@ -127,6 +129,26 @@ def test_other_libraries_models():
     assert not gradient.layers[0].bias.any()
 
 
+@pytest.mark.parametrize("penalty", [reg.l2, reg.l1, reg.elastic_net, reg.group_lasso])
+def test_min_ndim_leaves_out_vectors_and_numbers(penalty):
+    model = {"kernel": W[0, 0], "scale": W[0, 0, 0], "gain": 2.0}
+    both = jax.jit(jax.value_and_grad(lambda m: penalty(m, min_ndim=2)))
+    value, gradient = both(model)
+    assert value == both({"kernel": W[0, 0]})[0]
+    chosen = {name: np.any(np.array(leaf)) for name, leaf in gradient.items()}
+    assert chosen == reg.mask(model, min_ndim=2)
+    assert chosen == {"kernel": True, "scale": False, "gain": False}
+
+
+def test_of_an_interpolant_only_the_coefficients_count():
+    spline = interp.interpolate(
+        jnp.arange(4.0), interp.BSpline(1), extrapolate="fill", fill=7.0
+    ).scale(origin=300.0, spacing=100.0)
+    assert reg.l2(spline) == reg.l2({"table": [spline]}, biases=True) == 14
+    assert sum(jax.tree.leaves(reg.mask(spline))) == 1
+    assert reg.l1({"origin": 1.0, "spacing": 2.0, "fill": 4.0}) == 7
+
+
 def test_the_mask_steers_weight_decay():
     model = Chain(Dense(jnp.ones((1, 1)), jnp.ones(1)))
     optimizer = optax.add_decayed_weights(0.5, mask=reg.mask(model))
@@ -139,6 +161,8 @@ def test_the_mask_steers_weight_decay():
     [
         (lambda: reg.l2({"bias": 1.0, "n": 2}), "l2: nothing is selected"),
         (lambda: reg.l1({"w": 1.0}, select="v"), "select='v' matches no leaf"),
+        (lambda: reg.l1(W, min_ndim=5), "nothing is selected.*min_ndim=5"),
+        (lambda: reg.mask(W, min_ndim=1.5), "min_ndim must be a Python integer"),
         (lambda: reg.elastic_net(W, l1_ratio=2), "from 0 to 1"),
         (lambda: reg.group_lasso(W, axis=4), "has no axis 4"),
         (lambda: reg.total_variation(W[0, 0]), "Add a batch axis"),

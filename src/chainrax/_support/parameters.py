@@ -52,6 +52,10 @@ def _is_linen_variables(node: object) -> bool:
     return isinstance(node, Mapping) and "params" in node
 
 
+def _is_interpolant(node: object) -> bool:
+    return is_instance(node, "chainrax.interp", "Interpolant")
+
+
 def holds_parameters(value: Any) -> bool:
     """Whether `value` is a layer or module with arrays, or Linen's variables."""
     if is_instance(value, "flax.linen", "Module"):
@@ -87,8 +91,10 @@ def parameter_keys(
     parts = jax.tree.leaves_with_path(tree, lambda x: x is not tree and _has_a_say(x))
     for inner, node in parts:
         names = list(map(key_name, inner))
-        if any(name in _STATE_NAMES for name in names) or (
-            _is_linen_variables(tree) and names[0] in _LINEN_STATE_NAMES
+        if (
+            any(name in _STATE_NAMES for name in names)
+            or (_is_linen_variables(tree) and names[0] in _LINEN_STATE_NAMES)
+            or (_is_interpolant(tree) and names[0] != "coefficients")
         ):
             yield from (None for _ in jax.tree.leaves(node))
         elif node is not tree and _has_a_say(node):
@@ -105,4 +111,5 @@ def _has_a_say(node: object) -> bool:
         or is_state(node)
         or floats_are_settings(node)
         or _is_linen_variables(node)
+        or _is_interpolant(node)
     )

@@ -22,17 +22,20 @@ def l2(
     model: PyTree,
     *,
     biases: bool = False,
+    min_ndim: int = 0,
     select: Patterns = None,
     exclude: Patterns = None,
 ) -> Penalty:
     """The sum of the squares of a model's float parameters.
 
-    Frozen layers and state, such as batch statistics, are left out. Half precision is
-    summed in float32.
+    Frozen layers and state, such as batch statistics, are left out, and so is all of an
+    `Interpolant` but its coefficients. Half precision is summed in float32.
 
     Args:
         model: PyTree pytree: layers, dicts, or Flax NNX or Equinox modules.
         biases: Also take the leaves named `bias`, `bias_*` or `*_bias`.
+        min_ndim: Take only the leaves with at least this many axes. 2 leaves out
+            vectors, such as the scales of a normalisation.
         select: Take only the leaves whose path holds one of these parts, such as
             `"layers[0]"`, `"encoder.*.kernel"` or the name of a Chain's entry; or a
             predicate on the path.
@@ -47,7 +50,7 @@ def l2(
         >>> float(l2({"w": jnp.array([1.0, 2.0]), "bias": jnp.ones(9)}))
         5.0
     """
-    chosen = selected("l2", model, biases, select, exclude)
+    chosen = selected("l2", model, biases, select, exclude, min_ndim)
     return Penalty(model, chosen, lambda w: squared(w).sum(), lambda w: 2 * w.conj())
 
 
@@ -56,6 +59,7 @@ def l1(
     model: PyTree,
     *,
     biases: bool = False,
+    min_ndim: int = 0,
     select: Patterns = None,
     exclude: Patterns = None,
 ) -> Penalty:
@@ -67,7 +71,7 @@ def l1(
         >>> float(l1({"w": jnp.array([1.0, -2.0])}))
         3.0
     """
-    chosen = selected("l1", model, biases, select, exclude)
+    chosen = selected("l1", model, biases, select, exclude, min_ndim)
     return Penalty(model, chosen, lambda w: abs(w).sum(), direction)
 
 
@@ -77,6 +81,7 @@ def elastic_net(
     *,
     l1_ratio: float = 0.5,
     biases: bool = False,
+    min_ndim: int = 0,
     select: Patterns = None,
     exclude: Patterns = None,
 ) -> Penalty:
@@ -98,7 +103,7 @@ def elastic_net(
 
     return Penalty(
         model,
-        selected("elastic_net", model, biases, select, exclude),
+        selected("elastic_net", model, biases, select, exclude, min_ndim),
         lambda w: mix(abs(w), squared(w)).sum(),
         lambda w: mix(direction(w), 2 * w.conj()),
     )
@@ -110,6 +115,7 @@ def group_lasso(
     *,
     axis: int | None = -1,
     biases: bool = False,
+    min_ndim: int = 0,
     select: Patterns = None,
     exclude: Patterns = None,
 ) -> Penalty:
@@ -145,7 +151,7 @@ def group_lasso(
 
     return Penalty(
         model,
-        selected("group_lasso", model, biases, select, exclude),
+        selected("group_lasso", model, biases, select, exclude, min_ndim),
         lambda w: norms(w)[0].sum(),
         lambda w: norms(w)[1],
     )

@@ -4,8 +4,10 @@ import re
 from typing import TypeVar
 
 import jax
+import numpy as np
 
 from chainrax._support.leaves import PyTree
+from chainrax._support.messages import describe
 from chainrax._support.parameters import key_name, parameter_keys
 from chainrax._support.paths import Keys, Patterns, leaf_names, matching
 
@@ -21,12 +23,25 @@ def _is_bias(keys: Keys) -> bool:
 
 
 def selected(
-    where: str, model: PyTree, biases: bool, select: Patterns, exclude: Patterns
+    where: str,
+    model: PyTree,
+    biases: bool,
+    select: Patterns,
+    exclude: Patterns,
+    min_ndim: int = 0,
 ) -> list[bool]:
     """For each leaf, whether it is penalised."""
+    if not isinstance(min_ndim, int | np.integer) or min_ndim < 0:
+        raise ValueError(
+            f"{where}: min_ndim must be a Python integer from 0 up, such as 2 for "
+            f"matrices and kernels, but is {describe(min_ndim)}."
+        )
+    leaves = zip(parameter_keys(model), jax.tree.leaves(model), strict=True)
     flags = [
-        keys is not None and (biases or not _is_bias(keys))
-        for keys in parameter_keys(model)
+        keys is not None
+        and (biases or not _is_bias(keys))
+        and np.ndim(leaf) >= int(min_ndim)
+        for keys, leaf in leaves
     ]
     for option, patterns, keep in [
         ("select", select, True),
@@ -40,8 +55,9 @@ def selected(
     if not any(flags):
         raise ValueError(
             f"{where}: nothing is selected among the leaves {leaf_names(model)[:12]}. "
-            "Integers, state and frozen layers are never selected, and biases only "
-            "with biases=True."
+            "Integers, state, frozen layers and an Interpolant's axes and fill are "
+            "never selected, and biases only with biases=True."
+            + (f" min_ndim={min_ndim} leaves out lower ranks." * bool(min_ndim))
         )
     return flags
 
@@ -50,6 +66,7 @@ def mask(
     model: Tree,
     *,
     biases: bool = False,
+    min_ndim: int = 0,
     select: Patterns = None,
     exclude: Patterns = None,
 ) -> Tree:
@@ -63,5 +80,5 @@ def mask(
         {'bias': False, 'w': True}
         >>> optimizer = optax.adamw(1e-3, mask=regularizers.mask)
     """
-    flags = selected("mask", model, biases, select, exclude)
+    flags = selected("mask", model, biases, select, exclude, min_ndim)
     return jax.tree.unflatten(jax.tree.structure(model), flags)
