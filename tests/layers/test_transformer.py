@@ -1,3 +1,5 @@
+import tracemalloc
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -85,6 +87,71 @@ def test_the_other_maps_against_scipy():
 
 
 @pytest.mark.parametrize(
+    ("counts", "shape"),
+    [((5,), (40,)), ((2,), (7,)), ((9, 8), (171, 173)), ((4, 5, 4), (31, 30, 29))],
+)
+def test_thin_plates_on_lines_and_large_grids_against_scipy(counts, shape):
+    rank, warp = len(shape), ThinPlateSpline(counts)
+    moves = np.random.default_rng(1).normal(0, 0.05, warp.size(rank)).astype("f4")
+    axes = np.meshgrid(*(np.linspace(-1, 1, n) for n in counts), indexing="ij")
+    controls = np.stack(axes[::-1], -1).reshape(-1, rank)
+    grids = jax.jit(warp, static_argnums=1)(np.stack([0 * moves, moves]), shape)
+    centres, grid = np.reshape(grids, (2, -1, rank))
+    kernel = ["cubic", "thin_plate_spline", "linear"][rank - 1]
+    plate = scipy.interpolate.RBFInterpolator(
+        controls, moves.reshape(-1, rank), kernel=kernel, degree=1
+    )
+    np.testing.assert_allclose(grid - centres, plate(centres), atol=3e-5)
+
+
+def test_a_thin_plate_takes_memory_in_proportion_to_its_output():
+    def loss(parameters):
+        return (ThinPlateSpline(5)(parameters, (48, 48, 48)) ** 2).sum()
+
+    output = 48**3 * 3 * 4
+    tracemalloc.start()
+    lowered = jax.jit(jax.grad(loss)).lower(jnp.zeros((1, 375)))
+    on_host = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert on_host < 15 * output
+    assert lowered.compile().memory_analysis().temp_size_in_bytes < 5 * output
+
+
+class Rigid:
+    def size(self, rank):
+        return 3
+
+    def __call__(self, parameters, shape):
+        angle, x, y = parameters.T
+        cos, sin = jnp.cos(angle), jnp.sin(angle)
+        matrices = jnp.stack([cos, -sin, x, sin, cos, y], axis=1)
+        return interp.affine_grid(matrices.reshape(-1, 2, 3), shape)
+
+
+class Flat(Rigid):
+    def __call__(self, parameters, shape):
+        return parameters
+
+
+def test_a_warp_of_ones_own():
+    def build():
+        return fixed(np.float32([[np.pi / 2, 0, 0]] * 2), transform=Rigid())
+
+    square = IMAGES[:, :, :6]
+    turned = jax.jit(lambda layer: layer(square))(build())
+    np.testing.assert_allclose(turned, np.rot90(square, axes=(1, 2)), atol=1e-4)
+    assert jax.tree.structure(build()) == jax.tree.structure(build())
+
+
+def test_the_units_and_order_of_a_displacement():
+    layer = fixed(np.float32([[0, 0, 0.5, 0, 0, 1 / 3]] * 2), degree=1)
+    field, moved = jax.jit(lambda x: (layer.displacement(x), layer(x)))(IMAGES)
+    pixels = np.array(field)[..., ::-1] * np.array([6, 8]) / 2
+    np.testing.assert_allclose(pixels.reshape(-1, 2), [[1, 2]] * 96, atol=1e-5)
+    np.testing.assert_allclose(moved[:, :-1, :-2], IMAGES[:, 1:, 2:], atol=1e-5)
+
+
+@pytest.mark.parametrize(
     ("action", "message"),
     [
         (lambda: fixed(np.zeros((2, 5)))(IMAGES), r"return shape \(2, 6\)"),
@@ -100,6 +167,12 @@ def test_the_other_maps_against_scipy():
         (
             lambda: fixed(None).resample(IMAGES, IMAGES[..., :1]),
             r"grid must have shape \(2, \.\.\., 2\)",
+        ),
+        (lambda: fixed(None, transform=Rigid)(IMAGES), "must be an instance"),
+        (lambda: fixed(None, transform=jnp.sin)(IMAGES), r"methods size\(rank\)"),
+        (
+            lambda: fixed(np.zeros((2, 3), "f4"), transform=Flat())(IMAGES),
+            r"here \(2, 6, 8, 2\), but returned float32\[2,3\]",
         ),
         (lambda: FreeForm(1).size(), "at least 2 control points"),
     ],

@@ -10,9 +10,11 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from chainrax import interp
+from chainrax._support.messages import describe
 from chainrax._support.validation import check_batches, sizes_per_axis, spatial_rank
 from chainrax.layers._base.dtypes import match_inputs
 from chainrax.layers._base.entries import as_layer
+from chainrax.layers._base.fields import pixel_centres
 from chainrax.layers._base.inner_call import call_inner
 from chainrax.layers._base.layer import Layer, constant
 from chainrax.layers._base.place import inside, locate
@@ -22,10 +24,9 @@ from chainrax.layers._warps import (
     Projective,
     ThinPlateSpline,
     Warp,
-    pixel_centres,
 )
 
-_WARPS = {
+_WARPS: dict[str, Warp] = {
     "affine": Affine(),
     "projective": Projective(),
     "thin_plate_spline": ThinPlateSpline(),
@@ -45,7 +46,10 @@ class SpatialTransformer(Layer):
         localizer: Maps the images to `(N, transform.size(D))`: six numbers for an
             affine map in 2-D.
         transform: `Affine()`, `Projective()`, `ThinPlateSpline(points)` or
-            `FreeForm(points)`, or the name of one in snake case.
+            `FreeForm(points)`, or the name of one in snake case. Or a warp of your own:
+            an object with `size(rank)`, how many parameters it takes for that many
+            spatial axes, and `__call__(parameters, shape)`, which turns `(N, size)`
+            into a sampling grid `(N, *shape, rank)`.
         out_shape: The output's spatial shape; by default the input's.
         degree: This and the remaining attributes go to `interp.sample`.
 
@@ -84,12 +88,7 @@ class SpatialTransformer(Layer):
         """Where each output pixel reads: `(N, *out_shape, D)`, as for `grid_sample`."""
         x, where = jnp.asarray(x), locate(self)
         rank = spatial_rank(where, "the input", x)
-        warp: Any = _WARPS.get(self.transform, self.transform)  # type: ignore[arg-type]
-        if not isinstance(warp, Warp):
-            raise ValueError(
-                f"{where}: transform must be an instance such as Affine(), or one of "
-                f"{list(_WARPS)}, but is {warp!r}."
-            )
+        warp = self._warp()
         parameters = self._localize(x)
         size = warp.size(rank)
         if (
@@ -106,7 +105,27 @@ class SpatialTransformer(Layer):
         shape = sizes_per_axis(
             where, "out_shape", self.out_shape or x.shape[1:-1], rank
         )
-        return warp(parameters.reshape(len(x), size), shape)
+        grid = warp(parameters.reshape(len(x), size), shape)
+        if getattr(grid, "shape", None) != (len(x), *shape, rank):
+            raise ValueError(
+                f"{where}: the transform {warp} must return a grid (N, *shape, rank), "
+                f"here {(len(x), *shape, rank)}, but returned {describe(grid)}. "
+                "interp.affine_grid makes such a grid from matrices."
+            )
+        return grid
+
+    def _warp(self) -> Warp:
+        warp = self.transform
+        if isinstance(warp, str) and warp in _WARPS:
+            return _WARPS[warp]
+        has_methods = callable(warp) and callable(getattr(warp, "size", None))
+        if isinstance(warp, str | type) or not has_methods:
+            raise ValueError(
+                f"{locate(self)}: transform must be an instance such as Affine(), one "
+                f"of {list(_WARPS)}, or an object with the methods size(rank) and "
+                f"__call__(parameters, shape), but is {warp!r}."
+            )
+        return warp
 
     def _localize(self, x: jax.Array) -> jax.Array:
         try:
@@ -121,7 +140,13 @@ class SpatialTransformer(Layer):
             raise
 
     def displacement(self, x: ArrayLike) -> jax.Array:
-        """`sampling_grid` less the identity: the field that regularizers take."""
+        """`sampling_grid` less the identity: the field that regularizers take.
+
+        It points from each output pixel to the place where that pixel reads. Its last
+        axis has x first, the reverse of the array's axes, and each component is in
+        units of half the input's extent along its axis. In the input's pixels and the
+        order of its axes, it is `field[..., ::-1] * np.array(x.shape[1:-1]) / 2`.
+        """
         grid = self.sampling_grid(x)
         return grid - pixel_centres(grid.shape[1:-1]).astype(grid.dtype)[None]
 

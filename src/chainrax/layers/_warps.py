@@ -5,8 +5,8 @@ Zeros give the identity.
 """
 
 import dataclasses
-import functools
 import math
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -15,14 +15,17 @@ from jax import lax
 
 from chainrax import interp
 from chainrax._support.validation import sizes_per_axis
+from chainrax.layers._base.fields import lattice_places, pixel_centres, thin_plate_field
 
 _EXACT = lax.Precision.HIGHEST
 
 
-def pixel_centres(shape: tuple[int, ...]) -> np.ndarray:
-    """The identity grid."""
-    axes = [(2 * np.arange(n) + 1) / n - 1 for n in shape]
-    return np.stack(np.meshgrid(*axes, indexing="ij")[::-1], axis=-1)
+class Warp(Protocol):
+    """What `SpatialTransformer` asks of its `transform`."""
+
+    def size(self, rank: int, /) -> int: ...
+
+    def __call__(self, parameters: jax.Array, shape: Any, /) -> jax.Array: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,7 +100,8 @@ class ThinPlateSpline(_Lattice):
     """The least bent map that moves a lattice of control points as told.
 
     The lattice has `points` along each axis, from -1 to 1. The parameters are their
-    displacements, as `(*points, D)` flattened.
+    displacements, as `(*points, D)` flattened. Every control point acts on every pixel,
+    so for a fine lattice `FreeForm` is quicker, and has less rounding error.
 
     Examples:
         >>> from chainrax.layers import ThinPlateSpline
@@ -107,28 +111,9 @@ class ThinPlateSpline(_Lattice):
 
     def __call__(self, parameters: jax.Array, shape: tuple[int, ...]) -> jax.Array:
         counts = self._counts(len(shape))
-        basis = _thin_plate_basis(counts, shape).astype(parameters.dtype)
-        moves = parameters.reshape(-1, basis.shape[-1], len(shape))
-        field = jnp.einsum("...k,nkd->n...d", basis, moves, precision=_EXACT)
+        moves = parameters.reshape(-1, math.prod(counts), len(shape))
+        field = thin_plate_field(moves, counts, tuple(shape))
         return field + pixel_centres(shape).astype(field.dtype)[None]
-
-
-@functools.lru_cache(maxsize=8)
-def _thin_plate_basis(counts: tuple[int, ...], shape: tuple[int, ...]) -> np.ndarray:
-    """How much each control point moves each pixel."""
-    axes = np.meshgrid(*(np.linspace(-1, 1, n) for n in counts), indexing="ij")
-    controls = np.stack(axes[::-1], axis=-1).reshape(-1, len(counts))
-
-    def features(points: np.ndarray) -> np.ndarray:
-        r = np.linalg.norm(points[..., None, :] - controls, axis=-1)
-        radial = {1: r**3, 2: r**2 * np.log(np.maximum(r, 1e-30))}.get(len(counts), r)
-        return np.concatenate([radial, np.ones_like(r[..., :1]), points], axis=-1)
-
-    rows, count = features(controls), len(controls)
-    balance = np.pad(rows[:, count:].T, [(0, 0), (0, len(counts) + 1)])
-    return (
-        features(pixel_centres(shape)) @ np.linalg.inv(np.r_[rows, balance])[:, :count]
-    )
 
 
 class FreeForm(_Lattice):
@@ -149,12 +134,9 @@ class FreeForm(_Lattice):
         counts = self._counts(len(shape))
         field = parameters.reshape(-1, *counts, len(shape))
         for dim, (count, n) in enumerate(zip(counts, shape, strict=True), start=1):
-            places = (pixel_centres((n,))[None] + 1) / 2 * (count - 1)
+            places = lattice_places(count, n)
             one_hot = jnp.eye(count, dtype=field.dtype)[None]
             basis = interp.sample(one_hot, places, 3, grid="on_grid", prefilter=False)
             field = jnp.tensordot(field, basis[0], (dim, 1), precision=_EXACT)
             field = jnp.moveaxis(field, -1, dim)
         return field + pixel_centres(shape).astype(field.dtype)[None]
-
-
-Warp = Affine | Projective | ThinPlateSpline | FreeForm
