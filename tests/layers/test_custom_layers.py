@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 
 from chainrax.layers import Chain, Dense, Layer, SpatialTransformer, constant
 
@@ -130,7 +129,7 @@ def test_a_python_float_in_a_callable_pytree_is_trained():
 @pytest.mark.parametrize(
     ("inner", "message"),
     [
-        (nnx.BatchNorm(3, rngs=nnx.Rngs(0)), "has state"),
+        (eqx.nn.BatchNorm(3, "batch", mode="batch"), "has state"),
         (nn.Dense(3), "is a Flax Linen module"),
     ],
     ids=["state", "linen"],

@@ -1,8 +1,10 @@
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
 from chainrax.layers import (
+    Chain,
     freeze,
     frozen_mask,
     unfreeze,
@@ -34,3 +36,9 @@ def test_what_is_read_through_a_frozen_layer_stays_frozen():
     np.testing.assert_array_equal(model["head"].weight, build()["head"].weight)
     gradient = jax.grad(lambda m: m[0].weight.sum() + m.layers[2].bias.sum())(model)
     assert not any(leaf.any() for leaf in jax.tree.leaves(gradient))
+
+
+def test_unfreeze_gives_back_what_was_frozen():
+    assert unfreeze(freeze(jnp.sin)) is jnp.sin
+    assert unfreeze({"f": freeze(jnp.sin)}) == {"f": jnp.sin}
+    assert jax.tree.leaves(unfreeze(Chain(freeze(jnp.sin)))) == []

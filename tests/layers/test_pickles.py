@@ -1,13 +1,44 @@
-"""What tests/release does not hold: a layer as an NNX module."""
+"""Pickling layers that hold functions which JAX cannot pickle."""
 
+import copy
+import functools
 import pickle
-from pathlib import Path
 
+import equinox as eqx
+import jax
 import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from chainrax.layers import Chain, Dense, Dropout, Residual, freeze
+from tests.layers.models import KEY
 
 
-def test_an_nnx_module_of_the_first_release_opens_and_pickles_by_public_names():
-    module = pickle.loads(Path(__file__).with_name("nnx_0.1.0.pickle").read_bytes())
-    again = pickle.dumps(module)
-    assert b"chainrax.layers._" not in again
-    assert pickle.loads(again)(jnp.ones(2)) == 2
+@jax.jit
+def jitted(x):
+    return 2 * x
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        jax.nn.relu,
+        jax.nn.sigmoid,
+        jax.nn.gelu,
+        jnp.tanh,
+        functools.partial(jax.nn.leaky_relu, negative_slope=0.2),
+        jitted,
+    ],
+)
+def test_a_layer_with_one_of_jaxs_wrapped_functions(function):
+    dense = Dense(np.ones((2, 2), "f4"), None, function)
+    model = Chain(dense, freeze(function), Residual(function), Dropout(0.1))
+    stored = pickle.dumps(model)
+    assert b"._" not in stored.replace(b"numpy._core", b"")
+    for duplicate in pickle.loads(stored), copy.deepcopy(model), copy.copy(model):
+        assert jax.tree.structure(duplicate) == jax.tree.structure(model)
+
+
+def test_an_equinox_module_with_relu():
+    model = Chain(eqx.nn.MLP(2, 2, 2, 1, final_activation=jnp.tanh, key=KEY))
+    assert pickle.loads(pickle.dumps(model))[0].activation is jax.nn.relu

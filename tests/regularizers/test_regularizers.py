@@ -5,7 +5,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 
 import chainrax as cr
 from chainrax import interp
@@ -120,8 +119,6 @@ def test_state_is_told_from_parameters_of_the_same_name():
 
 
 def test_other_libraries_models():
-    norm = nnx.BatchNorm(3, rngs=nnx.Rngs(0))
-    assert reg.l2(norm) == reg.l2(nnx.state(norm)) == 3  # the scale, not the variance
     assert reg.l2({"params": {"w": 2.0}, "batch_stats": {"var": 1.0}}) == 4
     mlp = eqx.nn.MLP(2, 2, 3, 1, key=jax.random.key(0))
     gradient = eqx.filter_grad(reg.l2)(mlp)

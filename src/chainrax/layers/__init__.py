@@ -8,13 +8,15 @@ from chainrax.layers._base.entries import ForeignModule, Static
 from chainrax.layers._base.layer import Layer, constant
 from chainrax.layers._base.weight_and_bias import identity
 from chainrax.layers._chain import Chain
-from chainrax.layers._constants.fingerprint import StaticFunction
+from chainrax.layers._constants.static_function import StaticFunction
 from chainrax.layers._conv import Conv
 from chainrax.layers._dense import Dense, flatten
+from chainrax.layers._dropout import Dropout
 from chainrax.layers._flax import Linen, to_nnx
 from chainrax.layers._frozen import Frozen, freeze, frozen_mask, unfreeze
 from chainrax.layers._pool import MaxPool, MeanPool
 from chainrax.layers._precision import astype
+from chainrax.layers._residual import Residual
 from chainrax.layers._storage import load, save
 from chainrax.layers._transformer import SpatialTransformer
 from chainrax.layers._warps import Affine, FreeForm, Projective, ThinPlateSpline
@@ -24,6 +26,7 @@ __all__ = [
     "Chain",
     "Conv",
     "Dense",
+    "Dropout",
     "FreeForm",
     "Frozen",
     "Layer",
@@ -31,6 +34,7 @@ __all__ = [
     "MaxPool",
     "MeanPool",
     "Projective",
+    "Residual",
     "SpatialTransformer",
     "ThinPlateSpline",
     "astype",

@@ -9,10 +9,11 @@ import jax
 
 from chainrax._support.leaves import PyTree
 from chainrax._support.paths import Keys
-from chainrax.layers._base.entries import as_given, as_layer, is_bare
+from chainrax.layers._base.entries import as_given, as_layer, is_bare, refuse_ties
 from chainrax.layers._base.inner_call import call_inner
+from chainrax.layers._base.keys import check_key
 from chainrax.layers._base.layer import Layer, constant
-from chainrax.layers._base.place import inside
+from chainrax.layers._base.place import inside, locate
 
 _UNSET: Any = object()
 
@@ -22,7 +23,8 @@ class Chain(Layer, init=False):
 
     Entries are given by position, by name, or both (named ones come last). A Chain
     can be indexed by position, name or slice, and iterated over. An entry is a
-    `Layer`, a function, or a stateless Flax NNX or Equinox module.
+    `Layer`, a function, or a stateless Flax NNX or Equinox module. `chain(x, key=key)`
+    gives each entry that takes a `key`, such as `Dropout`, one of its own.
 
     Args:
         *entries: Layers and functions.
@@ -38,6 +40,7 @@ class Chain(Layer, init=False):
     Raises:
         TypeError: If an entry cannot be called, has state, or is a function that
             captures a layer and so would hide its parameters from training.
+        ValueError: If one NNX variable stands in two places, which training would part.
 
     Examples:
         >>> import jax, jax.numpy as jnp
@@ -81,6 +84,7 @@ class Chain(Layer, init=False):
             )
         if layers is _UNSET:
             names = [None] * len(entries) + list(named)
+            refuse_ties([*entries, *named.values()], "Chain: layers")
             layers = tuple(
                 as_layer(entry, f"Chain: layers[{index}]")
                 for index, entry in enumerate((*entries, *named.values()))
@@ -93,6 +97,8 @@ class Chain(Layer, init=False):
         elif type(layers) in (tuple, list):
             # JAX comes here with a tuple, whose placeholders must pass as they are.
             is_raw = callable if type(layers) is list else is_bare
+            if type(layers) is list:
+                refuse_ties(layers, "Chain: layers")
             layers = tuple(
                 as_layer(entry, f"Chain: layers[{index}]") if is_raw(entry) else entry
                 for index, entry in enumerate(layers)
@@ -106,7 +112,10 @@ class Chain(Layer, init=False):
         object.__setattr__(self, "names", tuple(names) if any(names) else ())
         object.__setattr__(self, "strict", strict)
 
-    def __call__(self, x: PyTree) -> PyTree:
+    def __call__(self, x: PyTree, *, key: jax.Array | None = None) -> PyTree:
+        """Apply the entries. Each that has a parameter `key` gets a key of its own."""
+        if key is not None:
+            check_key(locate(self), key)
         for index, (name, layer) in enumerate(self._items()):
             step = f"layers[{index}]"
             label = f"{step} ({name!r})" if name else step
@@ -114,7 +123,8 @@ class Chain(Layer, init=False):
                 inside("Chain", label, strict=self.strict),
                 jax.named_scope(name or step),
             ):
-                x = call_inner(layer, x)
+                own = None if key is None else jax.random.fold_in(key, index)
+                x = call_inner(layer, x, own)
         return x
 
     def __contains__(self, item: Any) -> bool:
@@ -150,10 +160,10 @@ class Chain(Layer, init=False):
             Chain(sin, last=tanh)
         """
         index = self._position(key)
+        before, after = self.layers[:index], self.layers[index + 1 :]
+        refuse_ties([*before, entry, *after], "Chain: layers")
         layer = as_layer(entry, f"Chain: layers[{index}]")
-        return self.replace(
-            layers=(*self.layers[:index], layer, *self.layers[index + 1 :])
-        )
+        return self.replace(layers=(*before, layer, *after))
 
     def _position(self, key: int | str) -> int:
         if isinstance(key, str):

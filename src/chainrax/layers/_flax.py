@@ -8,7 +8,7 @@ from flax import struct
 from chainrax._support.leaves import PyTree
 from chainrax.layers._base.entries import as_layer, stateful_error
 from chainrax.layers._base.layer import Layer
-from chainrax.layers._constants.fingerprint import unwrap
+from chainrax.layers._constants.static_function import unwrap
 
 
 class Linen(Layer):
@@ -44,8 +44,14 @@ class Linen(Layer):
             raise stateful_error("Linen.init", module, state)
         return cls(module, params)
 
-    def __call__(self, x: PyTree) -> PyTree:
-        return self.module.apply({"params": self.params}, x)
+    def __call__(self, x: PyTree, *, key: jax.Array | None = None) -> PyTree:
+        """Apply the module. A key feeds all of its random streams."""
+        streams = None
+        if key is not None:
+            # Linen serves any stream that it is not given from "params".
+            first, second = jax.random.split(key)
+            streams = {"params": first, "dropout": second}
+        return self.module.apply({"params": self.params}, x, rngs=streams)
 
     def _repr_arguments(self) -> list[tuple[str | None, Any]]:
         return [("module", type(unwrap(self.module))), ("params", self.params)]
@@ -55,6 +61,9 @@ def to_nnx(layer: Layer) -> Any:
     """A Flax NNX module that calls `layer`, and whose parameters NNX trains.
 
     Its attribute `layer` gives the layer back, with the current parameters.
+
+    Raises:
+        ImportError: If the installed Flax is too old for the installed JAX.
 
     Examples:
         >>> import jax.numpy as jnp

@@ -74,8 +74,20 @@ def unfreeze(model: Tree) -> Tree:
         >>> unfreeze(Chain(freeze(Dense(jnp.ones((2, 1))))))
         Chain(Dense(weight=float32[2,1], bias=None))  # 2 parameters
     """
+
+    def undo(node: Any) -> Any:
+        if is_frozen(node):
+            return as_given(without_frozen(node))
+        return without_frozen(node) if isinstance(node, Layer) else node
+
+    # Inside a layer, a function keeps the wrapper that `jax.jit` needs.
+    return jax.tree.map(undo, model, is_leaf=lambda node: isinstance(node, Layer))
+
+
+def without_frozen(model: Tree) -> Tree:
+    """Replace each `Frozen` by its field `layer`."""
     return jax.tree.map(
-        lambda node: unfreeze(node.layer) if is_frozen(node) else node,
+        lambda node: without_frozen(node.layer) if is_frozen(node) else node,
         model,
         is_leaf=is_frozen,
     )

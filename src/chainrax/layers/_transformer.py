@@ -13,7 +13,7 @@ from chainrax import interp
 from chainrax._support.messages import describe
 from chainrax._support.validation import check_batches, sizes_per_axis, spatial_rank
 from chainrax.layers._base.dtypes import match_inputs
-from chainrax.layers._base.entries import as_layer
+from chainrax.layers._base.entries import as_layer, refuse_ties
 from chainrax.layers._base.fields import pixel_centres
 from chainrax.layers._base.inner_call import call_inner
 from chainrax.layers._base.layer import Layer, constant
@@ -44,7 +44,7 @@ class SpatialTransformer(Layer):
 
     Attributes:
         localizer: Maps the images to `(N, transform.size(D))`: six numbers for an
-            affine map in 2-D.
+            affine map in 2-D. A `key` is passed on to it, as in a Chain.
         transform: `Affine()`, `Projective()`, `ThinPlateSpline(points)` or
             `FreeForm(points)`, or the name of one in snake case. Or a warp of your own:
             an object with `size(rank)`, how many parameters it takes for that many
@@ -76,20 +76,26 @@ class SpatialTransformer(Layer):
 
     def __post_init__(self) -> None:
         is_foreign = not isinstance(self.localizer, Layer)
+        if is_foreign:
+            refuse_ties(self.localizer, "SpatialTransformer: localizer")
         if is_foreign and any(map(callable, jax.tree.leaves(self.localizer))):
             localizer = as_layer(self.localizer, "SpatialTransformer.localizer")
             object.__setattr__(self, "localizer", localizer)
 
-    def __call__(self, x: ArrayLike) -> jax.Array:
+    def __call__(self, x: ArrayLike, *, key: jax.Array | None = None) -> jax.Array:
         x = match_inputs(self, "SpatialTransformer", jnp.asarray(x))
-        return self.resample(x, self.sampling_grid(x))
+        return self.resample(x, self._grid(x, key))
 
-    def sampling_grid(self, x: ArrayLike) -> jax.Array:
+    def _grid(self, x: ArrayLike, key: jax.Array | None) -> jax.Array:
+        # A subclass's `sampling_grid` need not take a key.
+        return self.sampling_grid(x) if key is None else self.sampling_grid(x, key=key)
+
+    def sampling_grid(self, x: ArrayLike, *, key: jax.Array | None = None) -> jax.Array:
         """Where each output pixel reads: `(N, *out_shape, D)`, as for `grid_sample`."""
         x, where = jnp.asarray(x), locate(self)
         rank = spatial_rank(where, "the input", x)
         warp = self._warp()
-        parameters = self._localize(x)
+        parameters = self._localize(x, key)
         size = warp.size(rank)
         if (
             parameters.shape[:1] != x.shape[:1]
@@ -127,10 +133,10 @@ class SpatialTransformer(Layer):
             )
         return warp
 
-    def _localize(self, x: jax.Array) -> jax.Array:
+    def _localize(self, x: jax.Array, key: jax.Array | None) -> jax.Array:
         try:
             with inside("SpatialTransformer", "localizer"):
-                return call_inner(self.localizer, x)
+                return call_inner(self.localizer, x, key)
         except ValueError as error:
             if x.ndim == 3:
                 error.add_note(
@@ -139,7 +145,7 @@ class SpatialTransformer(Layer):
                 )
             raise
 
-    def displacement(self, x: ArrayLike) -> jax.Array:
+    def displacement(self, x: ArrayLike, *, key: jax.Array | None = None) -> jax.Array:
         """`sampling_grid` less the identity: the field that regularizers take.
 
         It points from each output pixel to the place where that pixel reads. Its last
@@ -147,7 +153,7 @@ class SpatialTransformer(Layer):
         units of half the input's extent along its axis. In the input's pixels and the
         order of its axes, it is `field[..., ::-1] * np.array(x.shape[1:-1]) / 2`.
         """
-        grid = self.sampling_grid(x)
+        grid = self._grid(x, key)
         return grid - pixel_centres(grid.shape[1:-1]).astype(grid.dtype)[None]
 
     def resample(self, x: ArrayLike, grid: ArrayLike) -> jax.Array:

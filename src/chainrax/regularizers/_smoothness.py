@@ -149,6 +149,7 @@ def _steps(where: str, spacing: Spacing, field: jax.Array) -> list[Any]:
     """The spacing along each axis. Known values are multiplied in double precision."""
     rank = spatial_rank(where, "a field", field)
     steps: Any
+    is_valid: bool | np.bool
     if any(map(is_tracer, jax.tree.leaves(spacing))):
         with jax.numpy_dtype_promotion("standard"):
             steps, is_valid = jnp.asarray(spacing, float), True

@@ -1,1 +1,1 @@
-"""What all layers are built on: the base class, and how one layer holds another."""
+"""What the layers are built on: the base class, holding and calling, and files."""

@@ -1,6 +1,9 @@
 """Letting a function, or another library's module, stand where a layer does."""
 
+import collections
+import inspect
 import operator
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -8,12 +11,19 @@ import jax
 from flax import serialization
 
 from chainrax._support.leaves import Leaf, PyTree, is_array, is_differentiable
-from chainrax._support.parameters import floats_are_settings, is_instance, is_state
+from chainrax._support.parameters import (
+    floats_are_settings,
+    is_frozen,
+    is_instance,
+    is_state,
+    is_variable,
+)
 from chainrax._support.paths import Keys
 from chainrax.layers._base.layer import Layer
+from chainrax.layers._constants.by_name import picklable
 from chainrax.layers._constants.captures import is_function
-from chainrax.layers._constants.fingerprint import unwrap
 from chainrax.layers._constants.hashable import as_static
+from chainrax.layers._constants.static_function import unwrap
 
 
 @jax.tree_util.register_static
@@ -28,7 +38,14 @@ class Static:
 
     def __eq__(self, other: object) -> bool:
         value = other.value if isinstance(other, Static) else other
-        return type(self.value) is type(value) and bool(self.value == value)
+        is_alike = type(unwrap(self.value)) is type(unwrap(value))
+        return is_alike and bool(self.value == value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"value": picklable(self.value)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.value = as_static(state["value"], "an unpickled entry")
 
     def __hash__(self) -> int:
         return hash(self.value)
@@ -48,8 +65,16 @@ class ForeignModule(Layer):
 
     module: Any
 
-    def __call__(self, x: PyTree) -> PyTree:
-        return self.restored()(x)
+    def __call__(self, x: PyTree, **options: Any) -> PyTree:
+        module = self.restored()
+        if options.get("key") is None:
+            module = _without_dropout(module)
+        return module(x, **options)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name == "module":
+            raise AttributeError(f"ForeignModule has no attribute {name!r}.")
+        return getattr(self.restored(), name)
 
     def _name_keys(self, keys: Keys) -> Keys:
         """The wrapper is no part of a leaf's name."""
@@ -62,6 +87,22 @@ class ForeignModule(Layer):
             self.module,
             is_leaf=lambda node: isinstance(node, Static | Layer),
         )
+
+
+def _without_dropout(module: Any) -> Any:
+    """Make Equinox's dropout the identity without a key, as ours is. It would raise."""
+
+    def is_dropout(node: object) -> bool:
+        return is_instance(node, "equinox.nn", "Dropout")
+
+    def switch_off(node: Any) -> Any:
+        inference_mode = sys.modules["equinox.nn"].inference_mode
+        return inference_mode(node) if is_dropout(node) else node
+
+    has_dropout = any(map(is_dropout, jax.tree.leaves(module, is_dropout)))
+    if has_dropout and "key" in inspect.signature(module).parameters:
+        return jax.tree.map(switch_off, module, is_leaf=is_dropout)
+    return module
 
 
 def as_layer(entry: Any, where: str) -> Any:
@@ -129,11 +170,27 @@ def refuse_untrainable(layer: Any, where: str) -> None:
             )
 
 
+def refuse_ties(layers: PyTree, where: str) -> None:
+    """Refuse an NNX variable that stands twice, unless both places are frozen."""
+    places = collections.defaultdict(list)
+    for keys, node in jax.tree.leaves_with_path(layers, is_leaf=is_variable):
+        if is_variable(node):
+            places[id(node)].append(jax.tree_util.keystr(keys))
+    for node in jax.tree.leaves(layers, lambda x: is_variable(x) or is_frozen(x)):
+        if len(paths := places[id(node)]) > 1:
+            raise ValueError(
+                f"{where}{paths[0]} is tied to {paths[1]}: they are one NNX variable. "
+                "JAX would take them for two, and the first update would part them. "
+                "Keep the variable in one attribute of a module that uses it twice, "
+                "or build the outer model with NNX."
+            )
+
+
 def stateful_error(where: str, module: Any, state: str) -> TypeError:
     """The error for a module whose `state` would have to change."""
     return TypeError(
         f"{where}: {type(module).__name__} has state ({state}), which an immutable "
         "layer cannot update: statistics would stand still and random masks would "
         "repeat. Build the outer model with that library, and put chainrax layers "
-        "inside it."
+        "inside it. For dropout, layers.Dropout takes a key instead."
     )

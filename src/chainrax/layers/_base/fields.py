@@ -36,7 +36,7 @@ def thin_plate_field(
     """From the moves `(N, K, D)` of a lattice's points, those of every pixel."""
     if len(shape) == 1:
         # Along a line it is the natural cubic spline.
-        places = np.repeat(lattice_places(*counts, *shape), len(moves), axis=0)
+        places = np.repeat(lattice_places(counts[0], shape[0]), len(moves), axis=0)
         field = interp.sample(moves, places, 3, boundary="line", grid="on_grid")
         field = field.astype(moves.dtype)
     elif math.prod(counts) * math.prod(shape) > _MAX_BASIS:

@@ -10,20 +10,24 @@ from chainrax._support.leaves import Leaf, PyTree, is_array, is_differentiable
 from chainrax._support.messages import describe, name_of
 from chainrax.layers._base.dtypes import float_dtypes, match_inputs
 from chainrax.layers._base.entries import as_given, refuse_untrainable
-from chainrax.layers._base.place import Place, current_place
+from chainrax.layers._base.keys import key_option
+from chainrax.layers._base.place import current_place
 from chainrax.rules import hook, strict
 
 
-def call_inner(layer: Any, x: PyTree) -> PyTree:
+def call_inner(layer: Any, x: PyTree, key: jax.Array | None) -> PyTree:
     """Call `layer` in its own precision, and name its place in any error."""
-    # A Chain does all this for each of its own entries.
-    if getattr(type(layer), "_only_calls_entries", False):
-        return layer(x)
     name, place = name_of(as_given(layer)), current_place()
+    options = key_option(layer, key, f"{name} at {place}")
+    # A Chain does the rest for each of its own entries.
+    if getattr(type(layer), "_only_calls_entries", False):
+        return layer(x, **options)
     refuse_untrainable(layer, f"{name} at {place}")
     try:
         x = match_inputs(layer, name, x)
-        return _call_strictly(layer, name, x, place) if place.strict else layer(x)
+        if place.strict:
+            return _call_strictly(layer, f"{name} at {place}", x, options)
+        return layer(x, **options)
     except Exception as error:
         # The innermost layer has the most exact place, and gets here first.
         if not hasattr(error, "layer_place"):
@@ -37,13 +41,12 @@ def _precisions(tree: PyTree) -> set[str]:
     return {jnp.finfo(dtype).dtype.name for dtype in float_dtypes(tree)}
 
 
-def _call_strictly(layer: Any, name: str, x: PyTree, place: Place) -> Any:
+def _call_strictly(layer: Any, where: str, x: PyTree, options: dict[str, Any]) -> Any:
     """Call `layer`, and refuse an output or a gradient of another precision."""
-    where = f"{name} at {place}"
     expected = _precisions(x) or _precisions(layer)
     layer, x = _guard(where, layer, "a parameter"), _guard(where, x, "the input")
     with strict(where=where):
-        y = layer(x)
+        y = layer(x, **options)
     if expected and (found := _precisions(y) - expected):
         raise TypeError(
             f"{where}: the output is {' and '.join(sorted(found))}, but the input is "

@@ -14,7 +14,9 @@ from chainrax._support.leaves import PyTree
 from chainrax._support.messages import describe
 from chainrax._support.parameters import holds_parameters
 from chainrax.layers._base.repr import layer_repr
+from chainrax.layers._constants.by_name import picklable
 from chainrax.layers._constants.hashable import as_static
+from chainrax.layers._constants.static_function import unwrap
 
 
 def constant(default: Any = dataclasses.MISSING, *, kw_only: bool = False) -> Any:
@@ -88,6 +90,18 @@ class Layer(struct.PyTreeNode, eq=False, repr=False):
             f"{type(self).__name__} cannot be called: define __call__(self, x) on it."
         )
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: picklable(value) for name, value in vars(self).items()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        Layer.__post_init__(self)
+
+    def __copy__(self) -> Self:
+        duplicate = object.__new__(type(self))
+        vars(duplicate).update(vars(self))
+        return duplicate
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         # Copies of the constants might not compare equal to them.
         return jax.tree.map(lambda leaf: copy.deepcopy(leaf, memo), self)
@@ -144,6 +158,7 @@ def _check_definition(cls: type[Layer]) -> None:
 
 def _is_default(field: dataclasses.Field[Any], value: Any) -> bool:
     is_constant = not field.metadata.get("pytree_node", True)
+    value = unwrap(value)
     return is_constant and type(value) is type(field.default) and value == field.default
 
 

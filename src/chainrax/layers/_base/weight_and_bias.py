@@ -9,9 +9,10 @@ import numpy as np
 from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
 
-from chainrax._support.leaves import is_array, is_inexact
+from chainrax._support.leaves import is_inexact
 from chainrax._support.messages import describe
 from chainrax.layers._base.dtypes import convert, parameter_dtype
+from chainrax.layers._base.keys import check_key
 from chainrax.layers._base.place import locate
 
 Activation = Callable[[jax.Array], jax.Array]
@@ -38,11 +39,7 @@ def init_parameters(
     """Draw a weight of `shape`, and a bias for its last axis."""
     _check_activation(where, activation)
     dtype = parameter_dtype(dtype, where)
-    if not is_array(key) or is_inexact(key):
-        raise TypeError(
-            f"{where}: key must be a random key, but is {describe(key)}. Make one with "
-            "jax.random.key(seed)."
-        )
+    check_key(where, key)
 
     def draw(name: str, initializer: Any, key: jax.Array, shape: Any) -> jax.Array:
         array = initializer(key, shape, dtype) if callable(initializer) else initializer

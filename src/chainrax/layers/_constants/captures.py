@@ -2,12 +2,20 @@
 
 import dis
 import functools
+import inspect
 import sys
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 _CONTAINERS = (tuple, list, set, frozenset)
+_SCOPES = {
+    "LOAD_DEREF": "cell",
+    "LOAD_GLOBAL": "global",
+    "LOAD_NAME": "global",
+    "IMPORT_NAME": "import",
+}
+_ABSENT = object()
 
 
 def function_name(function: Any) -> str:
@@ -39,14 +47,21 @@ def _parts(item: Any, root: Any) -> Iterator[tuple[str, Any]]:
     elif is_function(item):
         # Following every library's globals would walk half of the interpreter.
         near = getattr(item, "__module__", None) == getattr(root, "__module__", None)
-        if near or not is_importable(item) or not _is_library(item):
+        if near or not is_importable(item) or not is_library(item):
             yield from references(item)
-    elif not isinstance(item, type | types.ModuleType) and not _is_library(type(item)):
+    elif not isinstance(item, type | types.ModuleType) and not is_library(type(item)):
         yield from getattr(item, "__dict__", {}).items()
 
 
-def _is_library(item: Any) -> bool:
-    package = (getattr(item, "__module__", None) or "").partition(".")[0]
+def package_of(item: Any) -> str:
+    """The top-level package of a module, a class or a function."""
+    name = "__name__" if isinstance(item, types.ModuleType) else "__module__"
+    return (getattr(item, name, None) or "").partition(".")[0]
+
+
+def is_library(item: Any) -> bool:
+    """Whether a module, a class or a function is installed, and not the user's own."""
+    package = package_of(item)
     if package in sys.stdlib_module_names:
         return item is not types.SimpleNamespace
     location = getattr(sys.modules.get(package), "__file__", None) or ""
@@ -66,13 +81,18 @@ def is_function(value: Any) -> bool:
 def is_importable(function: Any) -> bool:
     """Whether `function` is what its own module and name refer to."""
     found = sys.modules.get(getattr(function, "__module__", None) or "")
-    for name in getattr(function, "__qualname__", "<none>").split("."):
+    path = getattr(function, "__qualname__", None) or getattr(function, "__name__", "?")
+    for name in path.split("."):
         found = getattr(found, name, None)
     return found is function
 
 
-def references(function: Any) -> Iterator[tuple[str, Any]]:
-    """Everything but its code that decides what `function` computes."""
+def references(function: Any, *, narrow: bool = False) -> Iterator[tuple[str, Any]]:
+    """Everything but its code that decides what `function` computes.
+
+    With `narrow`, code that reads `settings.scale` refers to that value alone, and not
+    to all of `settings`.
+    """
     if isinstance(function, functools.partial):
         yield from (("", part) for part in (function.func, *function.args))
         yield from function.keywords.items()
@@ -81,20 +101,55 @@ def references(function: Any) -> Iterator[tuple[str, Any]]:
     elif isinstance(function, types.FunctionType):
         yield from (("", default) for default in function.__defaults__ or ())
         yield from (function.__kwdefaults__ or {}).items()
-        cells = function.__closure__ or ()
-        for name, cell in zip(function.__code__.co_freevars, cells, strict=True):
-            yield name, cell.cell_contents if cell != types.CellType() else cell
-        for name in _global_names(function.__code__):
-            if name in function.__globals__:
-                yield name, function.__globals__[name]
+        code = function.__code__
+        cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
+        scopes: dict[str, Mapping[str, Any]] = {
+            "cell": {name: _contents(cell) for name, cell in cells},
+            "global": function.__globals__,
+            "import": sys.modules if narrow else {},
+        }
+        for scope, name, *attributes in _reads(code):
+            found = scopes[scope].get(name, _ABSENT)
+            # A library that the function imports may be loaded only by its first call.
+            if found is not _ABSENT and not (scope == "import" and is_library(found)):
+                yield name, _follow(found, attributes if narrow else ())
     else:
         yield "", function.__wrapped__
 
 
+def _contents(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return _ABSENT
+
+
+def _follow(value: Any, attributes: Sequence[str]) -> Any:
+    """Read attributes as far as that runs no property, which might have an effect."""
+    for name in attributes:
+        if isinstance(value, types.ModuleType):
+            found = getattr(value, name, _ABSENT)
+        else:
+            found = inspect.getattr_static(value, name, _ABSENT)
+            if hasattr(type(found), "__get__"):
+                found = _ABSENT
+        if found is _ABSENT:
+            break
+        value = found
+    return value
+
+
 @functools.lru_cache(maxsize=1024)
-def _global_names(code: types.CodeType) -> tuple[str, ...]:
-    names = {i.argval for i in dis.get_instructions(code) if i.opname == "LOAD_GLOBAL"}
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType):
-            names.update(_global_names(inner))
-    return tuple(sorted(names))
+def _reads(code: types.CodeType) -> tuple[tuple[str, ...], ...]:
+    """The outer names that `code` reads, such as `("global", "settings", "scale")`."""
+    reads: list[list[str]] = []
+    last: list[str] = []
+    for step in dis.get_instructions(code):
+        if step.opname in _SCOPES:
+            reads.append(last := [_SCOPES[step.opname], step.argval])
+        elif step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            last.append(step.argval)
+        elif step.opname != "EXTENDED_ARG":
+            last = []
+    inner = [_reads(c) for c in code.co_consts if isinstance(c, types.CodeType)]
+    return tuple(sorted(set(map(tuple, reads)).union(*inner)))

@@ -1,81 +1,63 @@
-"""Functions as static data: equal when they were built alike."""
+"""A snapshot of all that a function depends on, by which two builds are compared.
 
+A false "equal" would make `jax.jit` reuse the wrong program. A false "unequal" costs a
+compilation, or an error about tree structures. So what is in doubt goes in.
+"""
+
+import collections
+import contextlib
+import contextvars
 import dataclasses
+import enum
 import functools
 import hashlib
+import struct
 import types
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
 
-from chainrax import rules
 from chainrax._support.jax_internals import is_tracer
 from chainrax.layers._constants.captures import (
-    function_name,
     is_function,
     is_importable,
+    is_library,
+    package_of,
     references,
 )
 
+# Nested tuples, which can be hashed and compared.
+Snapshot: TypeAlias = Any
 
-class StaticFunction:
-    """A function that equals another with the same code and captured values.
-
-    JAX compares static data to match tree structures and to reuse compiled programs.
-    Python compares functions by identity, so two builds of one model would differ.
-    """
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.__wrapped__ = function
-        # Taken once: the next turn of a loop may rebind a captured variable.
-        self._key = _fingerprint(function, ())
-        self._hash = hash(self._key)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.__wrapped__(*args, **kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        return getattr(self.__wrapped__, name)
-
-    def __eq__(self, other: object) -> bool:
-        if isinstance(other, StaticFunction):
-            return self._key == other._key
-        return other is self.__wrapped__
-
-    def __hash__(self) -> int:
-        return self._hash
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return StaticFunction, (self.__wrapped__,)
-
-    def __repr__(self) -> str:
-        return function_name(self.__wrapped__)
+_WRAPPERS = (types.MethodType, functools.partial, type(jax.jit(abs)))
+# Objects of these packages hold caches, and no settings that jit does not know of.
+_OPAQUE_PACKAGES = ("jax", "jaxlib", "logging")
 
 
-def comparable(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Wrap `function` if building it again would give an unequal object."""
-    return StaticFunction(function) if _needs_wrapper(function) else function
+def fingerprint(value: Any) -> Snapshot:
+    """A hashable stand-in that is equal only for values that behave alike."""
+    try:
+        return _Walk().of(value)
+    except Exception:  # What cannot be read to its end equals nothing else.
+        return object()
 
 
-def _needs_wrapper(value: Any) -> bool:
-    if isinstance(value, tuple | list):
-        return any(map(_needs_wrapper, value))
-    if not callable(value) or is_importable(value):
+def compares_by_value(value: Any) -> bool:
+    """Whether `value` has an `==` of its own and a hash, as an immutable value does."""
+    try:
+        hash(value)
+    except TypeError:
         return False
-    if _compares_by_fields(value):
-        return any(
-            _needs_wrapper(getattr(value, f.name)) for f in dataclasses.fields(value)
-        )
-    return is_function(value) or _attributes(value) is not None
+    return type(value).__eq__ is not object.__eq__
 
 
-def unwrap(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Undo `comparable`."""
-    return function.__wrapped__ if isinstance(function, StaticFunction) else function
+def dataclass_fields(value: Any) -> dict[str, Any] | None:
+    """The fields of a dataclass that compares by them. Else None."""
+    if not getattr(getattr(type(value), "__dataclass_params__", None), "eq", False):
+        return None
+    return {f.name: getattr(value, f.name, None) for f in dataclasses.fields(value)}
 
 
 class _Identity:
@@ -91,63 +73,128 @@ class _Identity:
         return id(self.value)
 
 
-def _fingerprint(value: Any, parents: tuple[int, ...]) -> Any:
-    """A hashable stand-in that is equal only for values that behave alike."""
-    if id(value) in parents:
-        return "cycle", parents.index(id(value))
-    parents = (*parents, id(value))
+class _Walk:
+    """Visits each object once, and stands a number for it after that."""
 
-    def of_pairs(pairs: Any) -> Hashable:
-        return tuple((name, _fingerprint(part, parents)) for name, part in pairs)
+    def __init__(self) -> None:
+        self._seen: dict[_Identity, int] = {}
 
-    if isinstance(value, StaticFunction):
-        return value._key
-    if is_tracer(value):
-        return _Identity(value)
-    if isinstance(value, jax.Array | np.ndarray):
-        return _array_fingerprint(value)
-    if isinstance(value, dict):
-        return type(value), of_pairs(value.items())
-    if isinstance(value, tuple | list):
-        return type(value), of_pairs(enumerate(value))
-    if isinstance(value, set):
-        return set, frozenset(value)
-    if not is_importable(value):
+    def of(self, value: Any) -> Snapshot:
+        kind = type(value)
+        if value is None or isinstance(value, int | str | bytes | enum.Enum):
+            return kind, value
+        if kind in (float, complex):
+            return repr(value)  # which tells -0.0 from 0.0, and has one NaN
+        if kind in (tuple, set, frozenset):
+            return kind, (tuple if kind is tuple else frozenset)(map(self.of, value))
+        if hasattr(kind, "_snapshot"):
+            return value._snapshot()
+        identity = _Identity(value)
+        if identity in self._seen:
+            return self._seen[identity]
+        self._seen[identity] = len(self._seen)
+        return identity if is_tracer(value) else self._of_new(value)
+
+    def _of_new(self, value: Any) -> Snapshot:
+        if isinstance(value, jax.Array | np.ndarray | np.generic):
+            return _of_array(value)
+        is_namespace = isinstance(value, type | types.ModuleType)
+        is_named = is_namespace or (callable(value) and is_importable(value))
+        if is_named and is_library(value):
+            return _Identity(value)
+        if is_namespace:
+            return _Identity(value), self._of_pairs(_members(value))
         if isinstance(value, types.FunctionType):
-            return value.__code__, of_pairs(references(value))
-        if isinstance(value, types.MethodType | functools.partial | _JITTED):
-            return type(value), of_pairs(references(value))
-        if (attributes := _attributes(value)) is not None:
-            return type(value), of_pairs(attributes.items())
+            return value.__code__, self._of_pairs(references(value, narrow=True))
+        # An unpickled jitted function no longer shows what it wraps.
+        if isinstance(value, _WRAPPERS) and is_function(value):
+            return type(value), self._of_pairs(references(value))
+        return self._of_object(value)
+
+    def _of_object(self, value: Any) -> Snapshot:
+        kind, package = type(value), package_of(type(value))
+        if (fields := dataclass_fields(value)) is not None:
+            extra = {} if compares_by_value(value) else _attributes(value)
+            return self.of(kind), self._of_pairs((fields | extra).items())
+        if (items := _items(value)) is not None:
+            own = {} if is_library(kind) else _attributes(value)
+            return self.of(kind), self.of(items), self._of_pairs(own.items())
+        if is_library(kind) and compares_by_value(value):
+            return kind, value
+        if package in _OPAQUE_PACKAGES and not callable(value):
+            return _Identity(value)
+        attributes = _attributes(value)
+        hidden = _native_state(value)
+        # Code may be built anew. Other objects that compare by identity go on doing so.
+        is_code = callable(value) or package == "chainrax"
+        is_unique = hidden is None or (kind.__eq__ is object.__eq__ and not is_code)
+        return (
+            _Identity(value) if is_unique else None,
+            self.of(kind),
+            self.of(hidden),
+            self._of_pairs(attributes.items()),
+        )
+
+    def _of_pairs(self, pairs: Iterable[tuple[str, Any]]) -> Snapshot:
+        return tuple((name, self.of(part)) for name, part in list(pairs))
+
+
+def _members(namespace: type | types.ModuleType) -> Iterator[tuple[str, Any]]:
+    """What a module or a class defines, without Python's own records of it."""
+    yield "", getattr(namespace, "__bases__", ())
+    for name, member in vars(namespace).items():
+        is_record = name.startswith(("__", "_abc"))
+        if isinstance(member, types.FunctionType) or not is_record:
+            yield name, member
+
+
+def _items(value: Any) -> tuple[Any, ...] | None:
+    """What a container of the standard kinds holds. None for any other object."""
+    if isinstance(value, Mapping):
+        return tuple(value.items())
+    if isinstance(value, tuple | list | set | frozenset | collections.deque):
+        return tuple(value)
+    if isinstance(value, property | staticmethod | classmethod):
+        return (value.fget if isinstance(value, property) else value.__func__,)
+    if isinstance(value, types.BuiltinMethodType):
+        return value.__name__, value.__self__
+    if isinstance(value, contextvars.ContextVar):
+        return id(value), value.name, value.get(None)
+    return None
+
+
+def _slots(kind: type) -> list[Any]:
+    own = [vars(base) for base in kind.__mro__ if "__slots__" in vars(base)]
+    members = [member for names in own for member in names.values()]
+    return [m for m in members if isinstance(m, types.MemberDescriptorType)]
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    found = dict(getattr(value, "__dict__", {}))
+    for slot in _slots(type(value)):
+        with contextlib.suppress(AttributeError):
+            found[f"slot {slot.__name__}"] = slot.__get__(value)
+    return found
+
+
+def _native_state(value: Any) -> tuple[Any, ...] | None:
+    """What an object written in C holds beside its attributes, or None if unknown."""
+    slots = len(_slots(type(value))) * struct.calcsize("P")
+    if type(value).__basicsize__ <= _Identity.__basicsize__ + slots:
+        return ()
     try:
-        hash(value)
-    except TypeError:
-        return _Identity(value)
-    return type(value), value
+        recipe = value.__reduce_ex__(4)
+    except Exception:
+        return None
+    return None if isinstance(recipe, str) else recipe[1:3]
 
 
-_JITTED = type(jax.jit(abs))
-_PLAIN_SIZE = _Identity.__basicsize__
-
-
-def _compares_by_fields(value: Any) -> bool:
-    return getattr(getattr(type(value), "__dataclass_params__", None), "eq", False)
-
-
-def _attributes(value: Any) -> dict[str, Any] | None:
-    """All that there is to a dataclass, a callable object or a rule. Else None."""
-    kind = type(value)
-    if _compares_by_fields(value):
-        return {f.name: getattr(value, f.name, None) for f in dataclasses.fields(value)}
-    # A larger object has slots or native state, which its __dict__ does not show.
-    is_plain = kind.__eq__ is object.__eq__ and kind.__basicsize__ <= _PLAIN_SIZE
-    is_code = callable(value) or kind.__module__.startswith(rules.__name__)
-    return getattr(value, "__dict__", None) if is_plain and is_code else None
-
-
-def _array_fingerprint(array: jax.Array | np.ndarray) -> Hashable:
-    if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
-        with jax.ensure_compile_time_eval():
-            return str(array.dtype), _array_fingerprint(jax.random.key_data(array))
+def _of_array(array: jax.Array | np.ndarray | np.generic) -> Snapshot:
+    if isinstance(array, jax.Array):
+        if array.is_deleted() or not array.is_fully_addressable:
+            return _Identity(array)
+        if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+            with jax.ensure_compile_time_eval():
+                return str(array.dtype), _of_array(jax.random.key_data(array))
     digest = hashlib.sha256(np.asarray(array).tobytes()).digest()
-    return str(array.dtype), array.shape, digest
+    return str(array.dtype), array.shape, getattr(array, "weak_type", False), digest

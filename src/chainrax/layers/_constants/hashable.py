@@ -1,5 +1,7 @@
 """Making a value fit to be part of a tree's structure."""
 
+import contextlib
+import copy
 import weakref
 from typing import Any
 
@@ -9,7 +11,7 @@ from flax.core import FrozenDict
 
 from chainrax._support.parameters import holds_parameters
 from chainrax.layers._constants.captures import find_captured, function_name
-from chainrax.layers._constants.fingerprint import StaticFunction, comparable
+from chainrax.layers._constants.static_function import StaticFunction, comparable
 
 # JAX calls the constructor whenever it rebuilds a layer, so each function that needs
 # no wrapper is searched once.
@@ -36,10 +38,19 @@ def as_static(value: Any, where: str) -> Any:
             "chainrax.ignore_derivatives if it should not be trained."
         )
     _refuse_hidden_parameters(value, where)
-    hashable = comparable(value) if callable(value) else value
-    if hashable is value and type(value).__weakrefoffset__:
-        _searched[id(value)] = value
-    return hashable
+    static = comparable(value) if callable(value) else _detached(value)
+    if type(static).__weakrefoffset__:
+        _searched[id(static)] = static
+    return static
+
+
+def _detached(value: Any) -> Any:
+    """An equal copy of a mutable value, such as a configuration's dataclass."""
+    if type(value).__hash__ is None:
+        with contextlib.suppress(Exception):
+            if (duplicate := copy.deepcopy(value)) == value:
+                return duplicate
+    return value
 
 
 def _refuse_hidden_parameters(value: Any, where: str) -> None:

@@ -1,0 +1,152 @@
+"""All that needs `flax.nnx`, which may not import on the very newest JAX."""
+
+import pickle
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+from chainrax import regularizers as reg
+from chainrax.layers import (
+    Chain,
+    Dropout,
+    Layer,
+    Residual,
+    SpatialTransformer,
+    freeze,
+    frozen_mask,
+    load,
+    save,
+    to_nnx,
+)
+from tests.layers.models import KEY
+from tests.layers.training import X, assert_trains, fit, ours
+
+pytestmark = pytest.mark.usefixtures("standard_promotion")
+
+
+def test_our_layers_in_nnx():
+    class Model(nnx.Module):
+        def __init__(self):
+            self.ours = to_nnx(ours())
+            self.head = nnx.Linear(3, 3, rngs=nnx.Rngs(0))
+
+        def __call__(self, x):
+            return self.head(self.ours(x))
+
+    model = Model()
+    optimizer = nnx.Optimizer(model, optax.adam(0.03), wrt=nnx.Param)
+
+    @nnx.jit
+    def step(model, optimizer):
+        value, gradient = nnx.value_and_grad(lambda m: fit(m(X), m))(model)
+        optimizer.update(model, gradient)
+        return value
+
+    losses = [step(model, optimizer) for _ in range(40)]
+    assert losses[-1] < 0.8 * losses[0]
+    assert model.ours.layer[0].bias.all()
+
+
+def test_nnx_holds_a_frozen_layer_still_under_weight_decay():
+    model = to_nnx(Chain(freeze(ours()), ours()))
+    before = jax.tree.leaves(model.layer)
+    optimizer = nnx.Optimizer(model, optax.adamw(0.1, weight_decay=1), wrt=nnx.Param)
+    optimizer.update(model, nnx.grad(lambda m: m(X).sum())(model))
+    moved = [
+        (a != b).any()
+        for a, b in zip(before, jax.tree.leaves(model.layer), strict=True)
+    ]
+    assert moved == [False, False, True, True]
+
+
+class Pair(nnx.Module):
+    def __init__(self, a, b):
+        self.a, self.b = a, b
+
+    def __call__(self, x):
+        return self.b(self.a(x))
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda a, b: Chain(Pair(a, b)),
+        lambda a, b: Chain(Pair(a, a)),
+        lambda a, b: Chain(a, head=Chain(b)),
+        lambda a, b: Chain(layers=[freeze(a), b]),
+        lambda a, b: Chain(a, jnp.sin).set(1, b),
+        lambda a, b: Residual(Pair(a, b)),
+        lambda a, b: SpatialTransformer(Pair(a, b)),
+    ],
+)
+def test_tied_nnx_weights_are_refused_unless_frozen(use):
+    a, b = (nnx.Linear(3, 3, use_bias=False, rngs=nnx.Rngs(0)) for _ in "ab")
+    b.kernel = a.kernel
+    with pytest.raises(ValueError, match=r"\.kernel is tied to .*\.kernel"):
+        use(a, b)
+    assert len(Chain(freeze(Pair(a, b)), freeze(a))) == 2
+
+
+def test_an_nnx_layer_in_a_chain():
+    linear = nnx.Linear(3, 3, rngs=nnx.Rngs(0))
+    assert_trains(Chain(ours(), linear), lambda m: fit(jax.vmap(m)(X), m))
+
+
+class Holder(Layer):
+    inner: object
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        Chain,
+        Residual,
+        lambda inner: Chain(Holder(inner)),
+        lambda inner: Chain(layers=[inner]),
+        lambda inner: Chain(jnp.sin).replace(layers=(inner,))(X),
+        lambda inner: SpatialTransformer(inner)(np.ones((1, 2, 2, 3))),
+    ],
+)
+def test_state_is_refused_wherever_it_stands(use):
+    rngs = nnx.Rngs(0)
+    for module in nnx.BatchNorm(3, rngs=rngs), nnx.Dropout(0.5, rngs=rngs):
+        with pytest.raises(TypeError, match="has state"):
+            use(module)
+
+
+def test_a_key_reaches_dropout_through_to_nnx():
+    y = Chain(to_nnx(Dropout(0.5)))(np.ones(100, "f4"), key=KEY)
+    assert set(y.tolist()) == {0, 2}
+
+
+def test_a_residual_holds_a_foreign_module_through_any_map():
+    linear = nnx.Linear(3, 3, rngs=nnx.Rngs(0))
+    block = Residual(linear)
+    assert block.layer.kernel[...] is linear.kernel[...]
+    assert repr(block).startswith("Residual(Linear(")
+    assert jax.tree.structure(frozen_mask(block)) == jax.tree.structure(block)
+
+
+def test_foreign_layers_and_freezing(tmp_path):
+    path = tmp_path / "model.msgpack"
+    saved, fresh = (nnx.Linear(2, 2, rngs=nnx.Rngs(seed)) for seed in (0, 1))
+    save(path, Chain(saved))
+    loaded = load(path, Chain(freeze(fresh)))
+    np.testing.assert_array_equal(loaded(jnp.ones(2)), saved(jnp.ones(2)))
+
+
+def test_an_nnx_module_of_the_first_release_opens_and_pickles_by_public_names():
+    module = pickle.loads(Path(__file__).with_name("nnx_0.1.0.pickle").read_bytes())
+    again = pickle.dumps(module)
+    assert b"chainrax.layers._" not in again
+    assert pickle.loads(again)(jnp.ones(2)) == 2
+
+
+def test_penalties_take_parameters_and_no_state():
+    norm = nnx.BatchNorm(3, rngs=nnx.Rngs(0))
+    assert reg.l2(norm) == reg.l2(nnx.state(norm)) == 3  # the scale, not the variance
