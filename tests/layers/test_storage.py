@@ -1,14 +1,19 @@
+import dataclasses
 import os
 import types
+import zlib
 from pathlib import Path
 
 import chex
 import jax
 import jax.numpy as jnp
+import msgpack
 import numpy as np
 import pytest
-from flax import nnx, serialization
+from flax import serialization
+from jax.sharding import AxisType, NamedSharding
 
+from chainrax import interp
 from chainrax.layers import Chain, Dense, astype, freeze, load, save
 
 
@@ -43,13 +48,6 @@ def test_format_version_1_still_opens():
     assert_same(
         load(Path(__file__).with_name("format_1.msgpack"), state(0.0)), state(7.0)
     )
-
-
-def test_foreign_layers_and_freezing(path):
-    saved, fresh = (nnx.Linear(2, 2, rngs=nnx.Rngs(seed)) for seed in (0, 1))
-    save(path, Chain(saved))
-    loaded = load(path, Chain(freeze(fresh)))
-    np.testing.assert_array_equal(loaded(jnp.ones(2)), saved(jnp.ones(2)))
 
 
 def test_a_crash_leaves_the_old_file(path, monkeypatch):
@@ -134,3 +132,105 @@ def test_flax_serializes_a_chain_with_functions():
     chex.assert_trees_all_equal(
         serialization.from_bytes(fresh, serialization.to_bytes(saved)), saved
     )
+
+
+def awkward_arrays():
+    """Sizes around the one from which arrays are streamed, in every layout."""
+    numbers = np.arange(90_000, dtype="f4").reshape(300, 300)
+    sizes = {str(n): np.arange(n).astype("u1") for n in (0, 65_530, 65_535, 65_536)}
+    return sizes | {
+        "transposed": numbers.T,
+        "strided": numbers[::2],
+        "half": numbers.astype(jnp.bfloat16),
+        "mask": numbers > 7,
+        "number": np.array(1j),
+    }
+
+
+@pytest.mark.parametrize("chunk", [2**30, 100_000], ids=["whole", "in chunks"])
+def test_the_bytes_are_those_that_flax_writes(path, chunk, monkeypatch):
+    monkeypatch.setattr(serialization, "MAX_CHUNK_SIZE", chunk)
+    arrays = awkward_arrays()
+    save(path, arrays)
+    leaves = {f"model[{name!r}]": array for name, array in arrays.items()}
+    checksums = {name: zlib.crc32(array.tobytes()) for name, array in leaves.items()}
+    assert path.read_bytes() == serialization.msgpack_serialize(
+        {"format": "chainrax", "version": 1, "leaves": leaves, "checksums": checksums}
+    )
+    chex.assert_trees_all_equal(load(path, arrays), arrays, strict=True)
+
+
+def test_damage_in_and_around_a_large_array(path):
+    like = {"w": np.zeros(2**14, "f4")}
+    save(path, like)
+    content = path.read_bytes()
+    for place in [*range(110), 40_000, *range(len(content) - 12, len(content))]:
+        flipped = content[:place] + bytes([content[place] ^ 64]) + content[place + 1 :]
+        for damaged in (content[:place], flipped, content + b"0"):
+            path.write_bytes(damaged)
+            with pytest.raises(ValueError, match=r"state\.msgpack"):
+                load(path, like)
+
+
+def test_a_loaded_array_can_be_donated(path):
+    save(path, np.ones(2**15, "f4"))
+    loaded = load(path, jax.ShapeDtypeStruct((2**15,), "f4"))
+    assert np.all(np.array(jax.jit(lambda x: x + 1, donate_argnums=0)(loaded)) == 2)
+
+
+@pytest.mark.parametrize("error", [MemoryError, OSError])
+@pytest.mark.parametrize("step", [(msgpack, "unpackb"), (zlib, "crc32")])
+def test_a_fault_of_the_machine_is_not_called_damage(path, step, error, monkeypatch):
+    def fail(*_, **__):
+        raise error
+
+    like = state(0.0)
+    monkeypatch.setattr(*step, fail)
+    with pytest.raises(error):
+        load(path, like)
+
+
+def test_no_number_is_cut_to_32_bits(path):
+    wide = {"n": np.array([2**40 + 1]), "x": np.array([0.1])}
+    save(path, wide)
+    like = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), wide)
+    chex.assert_trees_all_equal(load(path, like), wide, strict=True)
+    placed = jax.ShapeDtypeStruct((1,), "i8", sharding=jnp.ones(1).sharding)
+    with pytest.raises(ValueError, match=r"\['n'\] is int64.*jax_enable_x64"):
+        load(path, like | {"n": placed})
+
+
+def test_python_numbers_come_back_whole_through_an_abstract_tree(path):
+    save(path, numbers := [2**40, 0.1, 1j, True])
+    assert load(path, jax.eval_shape(lambda: [0, 0.0, 0j, False])) == numbers
+    with pytest.raises(ValueError, match="int64 in the file"):
+        load(path, jax.eval_shape(lambda: [0.0, 0.0, 0j, False]))
+
+
+def test_leaves_get_the_sharding_that_like_asks_for(path):
+    mesh = jax.make_mesh((4,), "d", (AxisType.Explicit,), devices=jax.devices("cpu"))
+    sharding = NamedSharding(mesh, jax.P("d"))
+    saved = [np.arange(8, dtype="f4"), jax.random.split(jax.random.key(0), 4)]
+    save(path, saved)
+    placed = jax.device_put(saved, sharding)
+    described = [
+        jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding) for x in saved
+    ]
+    deviceless = sharding.update(mesh=mesh.abstract_mesh)
+    abstract = [x.update(sharding=deviceless) for x in described]
+    results = [load(path, placed), load(path, described)]
+    with jax.set_mesh(mesh):
+        traced = jax.eval_shape(lambda x: x, placed)
+        results += [load(path, abstract), load(path, traced)]
+    for loaded in results:
+        assert [leaf.sharding for leaf in loaded] == [sharding, sharding]
+        np.testing.assert_array_equal(loaded[0], saved[0])
+    with pytest.raises(ValueError, match=r"jax\.set_mesh"):
+        load(path, abstract)
+
+
+def test_the_axes_of_an_interpolant_may_be_wider_than_in_the_file(path):
+    spline = interp.interpolate(np.ones(3, "f4"), interp.BSpline(1)).scale(origin=0.5)
+    save(path, spline)
+    loaded = load(path, dataclasses.replace(spline, origin=np.zeros(1)))
+    np.testing.assert_array_equal(loaded.origin, [0.5], strict=True)

@@ -52,7 +52,8 @@ def _is_linen_variables(node: object) -> bool:
     return isinstance(node, Mapping) and "params" in node
 
 
-def _is_interpolant(node: object) -> bool:
+def is_interpolant(node: object) -> bool:
+    """Whether `node` is a spline, whose only parameters are its coefficients."""
     return is_instance(node, "chainrax.interp", "Interpolant")
 
 
@@ -94,7 +95,7 @@ def parameter_keys(
         if (
             any(name in _STATE_NAMES for name in names)
             or (_is_linen_variables(tree) and names[0] in _LINEN_STATE_NAMES)
-            or (_is_interpolant(tree) and names[0] != "coefficients")
+            or (is_interpolant(tree) and names[0] != "coefficients")
         ):
             yield from (None for _ in jax.tree.leaves(node))
         elif node is not tree and _has_a_say(node):
@@ -111,5 +112,5 @@ def _has_a_say(node: object) -> bool:
         or is_state(node)
         or floats_are_settings(node)
         or _is_linen_variables(node)
-        or _is_interpolant(node)
+        or is_interpolant(node)
     )

@@ -1,12 +1,14 @@
 """Saving and loading a model's leaves."""
 
+import contextlib
 import enum
+import io
 import os
 import secrets
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +16,10 @@ import numpy as np
 
 from chainrax._support.leaves import Leaf, PyTree, is_array, is_numeric
 from chainrax._support.messages import describe
+from chainrax._support.parameters import is_interpolant
 from chainrax._support.paths import leaf_names, leaf_paths
-from chainrax.layers._file_format import Content, decode, encode
-from chainrax.layers._frozen import unfreeze
+from chainrax.layers._base.file_format import Reader, write
+from chainrax.layers._frozen import without_frozen
 
 Tree = TypeVar("Tree")
 
@@ -31,7 +34,7 @@ def _is_key(leaf: Leaf) -> bool:
 
 def _by_path(model: PyTree) -> dict[str, Any]:
     """Freezing does not change a path, so it may differ between saving and loading."""
-    thawed = unfreeze(model)
+    thawed = without_frozen(model)
     return dict(zip(leaf_paths(thawed, "model"), jax.tree.leaves(thawed), strict=True))
 
 
@@ -51,7 +54,7 @@ def _to_host(path: str, leaf: Leaf) -> np.ndarray:
             f"save: expected a pytree of arrays, but {path} is {describe(leaf)}, which "
             "cannot be stored. Make it an array or a pytree, or leave it out."
         )
-    return array.astype(_native(array.dtype), copy=False)
+    return array.astype(_native(array.dtype), order="C", copy=False)
 
 
 def _native(dtype: Any) -> Any:
@@ -88,10 +91,13 @@ def save(path: str | os.PathLike[str], model: PyTree) -> None:
         raise TypeError(
             f"save: expected a pytree of arrays, but got {describe(model)} with none."
         )
-    _write_atomically(path, encode(Content(leaves, _names(model, by_path))))
+    with _replacing(path) as file:
+        write(file, leaves, _names(model, by_path))
 
 
-def _write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
+@contextlib.contextmanager
+def _replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+    """A new file that takes the place of `path` once it is whole and on the disk."""
     target = Path(path).resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(
@@ -102,7 +108,7 @@ def _write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
     partial = target.with_name(f".{target.name[:32]}.{secrets.token_hex(4)}.partial")
     try:
         with partial.open("xb") as file:
-            file.write(content)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         if target.is_file():
@@ -118,7 +124,9 @@ def load(path: str | os.PathLike[str], like: Tree) -> Tree:
     Args:
         path: The file.
         like: A model of the same structure, shapes and dtypes. One from
-            `jax.eval_shape` will do.
+            `jax.eval_shape` will do. Each array gets the sharding that it has here.
+            It comes back as a NumPy array if it is one here, or if JAX would cut it
+            from 64 bits to 32.
 
     Raises:
         ValueError: If the file is damaged or does not fit, naming the file and leaf.
@@ -133,9 +141,31 @@ def load(path: str | os.PathLike[str], like: Tree) -> Tree:
         Dense(weight=float32[3,2], bias=float32[2])  # 8 parameters
     """
     _check_path("load", path)
-    where = f"load: {path}"
-    stored, stored_names = decode(where, Path(path).read_bytes())
-    wanted = _by_path(like)
+    where, wanted = f"load: {path}", _by_path(like)
+    with open(path, "rb") as file:
+        reader = Reader(where, file if file.seekable() else io.BytesIO(file.read()))
+        _check_structure(where, reader, like, wanted)
+        leaves, axes = [], _interpolant_axes(like)
+        for name, leaf in wanted.items():
+            if _is_stored(leaf):
+                array = reader.read(name)
+                if id(leaf) in axes and array.itemsize < leaf.dtype.itemsize:
+                    array = array.astype(leaf.dtype)
+                leaf = _restore(f"{where}: {name}", array, leaf)
+            leaves.append(leaf)
+    return jax.tree.unflatten(jax.tree.structure(like), leaves)
+
+
+def _interpolant_axes(like: PyTree) -> set[int]:
+    """The ids of origins and spacings, which older files hold in the data's dtype."""
+    splines = filter(is_interpolant, jax.tree.leaves(like, is_interpolant))
+    return {id(x) for s in splines for x in (s.origin, s.spacing) if is_array(x)}
+
+
+def _check_structure(
+    where: str, reader: Reader, like: PyTree, wanted: dict[str, Leaf]
+) -> None:
+    stored, stored_names = reader.paths, reader.names
     for name, place in _names(like, wanted).items():
         if stored_names.get(name, place) != place:
             raise ValueError(
@@ -144,7 +174,7 @@ def load(path: str | os.PathLike[str], like: Tree) -> Tree:
             )
     names = [name for name, leaf in wanted.items() if _is_stored(leaf)]
     missing = [name for name in names if name not in stored]
-    extra = sorted(stored.keys() - set(names))
+    extra = sorted(stored - set(names))
     if missing or extra:
         problems = [f"it has no {name}" for name in missing[:1]]
         problems += [f"the model has no place for its {name}" for name in extra[:1]]
@@ -152,11 +182,6 @@ def load(path: str | os.PathLike[str], like: Tree) -> Tree:
             f"{where} has another structure: {', and '.join(problems)}. Build the "
             "model as it was when it was saved."
         )
-    leaves = [
-        _restore(f"{where}: {name}", stored[name], leaf) if _is_stored(leaf) else leaf
-        for name, leaf in wanted.items()
-    ]
-    return jax.tree.unflatten(jax.tree.structure(like), leaves)
 
 
 def _check_path(where: str, path: Any) -> None:
@@ -167,24 +192,65 @@ def _check_path(where: str, path: Any) -> None:
         )
 
 
-def _restore(where: str, array: np.ndarray, like: PyTree) -> Any:
-    has_dtype = is_array(like)
-    expected = like if has_dtype else np.asarray(like)
+def _restore(where: str, array: np.ndarray, like: Leaf) -> Leaf:
+    """The stored `array` as the same kind of leaf as `like`."""
+    is_number = not is_array(like) or _was_number(array, like)
+    expected = like if is_array(like) else np.asarray(like)
     if _is_key(like):
         expected = jax.eval_shape(jax.random.key_data, like)
     if array.shape != expected.shape or (
-        has_dtype and array.dtype != _native(expected.dtype)
+        not is_number and array.dtype != _native(expected.dtype)
     ):
         raise ValueError(
             f"{where} has shape {array.shape} and dtype {array.dtype} in the file, but "
             f"shape {expected.shape} and dtype {expected.dtype} in the model. Build "
             "it as it was saved; layers.astype converts a dtype."
         )
-    if not has_dtype:
+    if is_number:
         return array.item()
     if isinstance(like, np.ndarray | np.generic):
-        return array.copy()
+        return array
+    sharding = _sharding(where, like)
+    if jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype:
+        if sharding is None:
+            return array
+        raise ValueError(
+            f"{where} is {array.dtype}, which JAX would cut to 32 bits on a device. "
+            'Call jax.config.update("jax_enable_x64", True) first, or give it no '
+            "sharding, to get a NumPy array."
+        )
     if _is_key(like):
-        return jax.random.wrap_key_data(jnp.asarray(array), dtype=like.dtype)
-    is_placed = isinstance(like, jax.Array) and like.committed
-    return jax.device_put(array, like.sharding) if is_placed else jnp.asarray(array)
+        key = jax.random.wrap_key_data(jnp.asarray(array), dtype=like.dtype)
+        return jax.device_put(key, sharding)
+    # Waiting frees each array on the host before the next is read.
+    return jax.block_until_ready(jax.device_put(array, sharding))
+
+
+def _was_number(array: np.ndarray, like: Leaf) -> bool:
+    """Whether a Python number was saved, of which tracing has made `like`."""
+    return (
+        getattr(like, "weak_type", False)
+        and array.ndim == 0
+        and array.dtype != like.dtype
+        and array.dtype == np.asarray(np.zeros((), like.dtype).item()).dtype
+    )
+
+
+def _sharding(where: str, like: Leaf) -> jax.sharding.Sharding | None:
+    """Where `like` asks to be, or None if it leaves that to JAX."""
+    sharding = like.sharding
+    if isinstance(like, jax.Array):
+        return sharding if like.committed or sharding.num_devices > 1 else None
+    mesh = getattr(sharding, "mesh", None)
+    if not isinstance(mesh, jax.sharding.AbstractMesh):
+        return sharding
+    # `jax.eval_shape` gives the axes of a mesh, but not its devices.
+    current = jax.sharding.get_mesh()
+    if not current.empty and current.abstract_mesh == mesh:
+        return sharding.update(mesh=current)
+    if any(sharding.spec):
+        raise ValueError(
+            f"{where} is to be sharded as {sharding.spec} on {mesh}, which has no "
+            "devices. Call load inside `with jax.set_mesh(mesh):`."
+        )
+    return None
