@@ -2,13 +2,24 @@
 
 from typing import Any
 
+import flax
 import jax
-from flax import nnx
 
 from chainrax._support.leaves import Leaf, is_differentiable
 from chainrax._support.parameters import is_variable
 from chainrax._support.pickles import publish_private
 from chainrax.layers._frozen import frozen_mask
+
+try:
+    from flax import nnx
+except (AttributeError, ImportError) as error:
+    # Flax sets no upper bound on JAX, whose internals NNX uses.
+    raise ImportError(
+        f"to_nnx needs flax.nnx, but Flax {flax.__version__} cannot import it with JAX "
+        f"{jax.__version__}. Run `pip install --upgrade flax`. If Flax is up to date, "
+        f"it has not caught up with JAX: run `pip install 'jax<{jax.__version__}'`. "
+        "The rest of chainrax works with this pair."
+    ) from error
 
 
 class NnxLayer(nnx.Module):
