@@ -3,6 +3,7 @@
 When a new JAX breaks chainrax, this is the file to open.
 """
 
+import functools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
@@ -172,6 +173,107 @@ def while_parts(eqn: Equation, values: Sequence[T]) -> tuple[Any, Any, list[T]]:
     second = first + eqn.params["body_nconsts"]
     test = eqn.params["cond_jaxpr"], values[:first]
     return test, (eqn.params["body_jaxpr"], values[first:second]), list(values[second:])
+
+
+def is_control_flow(eqn: Equation) -> bool:
+    """Whether `rerun_control_flow` takes this equation."""
+    return eqn.primitive.name in ("scan", "cond", "custom_linear_solve", "shard_map")
+
+
+def rerun_control_flow(
+    eqn: Equation, values: Sequence[Any], run: Callable[..., list[Any]]
+) -> list[Any]:
+    """Apply the equation anew, with `run(body, *inputs)` in place of each body."""
+    name, params = eqn.primitive.name, eqn.params
+    if name == "cond":
+        branches = [functools.partial(run, body) for body in params["branches"]]
+        # The branches for other platforms may not compile on this one.
+        for n, names in enumerate(params.get("branches_platforms") or ()):
+            if names is None or _platform() in names:
+                return branches[n](*values[1:])
+        return jax.lax.switch(values[0], branches, *values[1:])
+    if name == "custom_linear_solve":
+        sizes = params["const_lengths"]
+        constants = values[sizes.matvec + sizes.vecmat :][: sizes.solve]
+        return run(params["jaxprs"].solve, *constants, *values[sum(sizes) :])
+    body = functools.partial(run, params["jaxpr"])
+    if name == "shard_map":
+        options = {k: params[k] for k in ("mesh", "in_specs", "out_specs", "check_vma")}
+        axes = params["newly_manual_axes"]
+        mapped = jax.shard_map(lambda *x: tuple(body(*x)), axis_names=axes, **options)
+        return list(mapped(*values))
+
+    # How a scan records its parts changes with JAX, but what is scanned has more axes.
+    def unscanned(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+        return sum(
+            a.aval.ndim == b.aval.ndim for a, b in zip(outer, inner, strict=True)
+        )
+
+    jaxpr, _ = _parts(params["jaxpr"])
+    end, carried = (
+        unscanned(eqn.invars, jaxpr.invars),
+        unscanned(eqn.outvars, jaxpr.outvars),
+    )
+
+    def turn(carry: list[Any], xs: list[Any]) -> tuple[list[Any], list[Any]]:
+        results = body(*values[: end - carried], *carry, *xs)
+        return results[:carried], results[carried:]
+
+    start, xs = list(values[end - carried : end]), list(values[end:])
+    carry, ys = jax.lax.scan(turn, start, xs, params["length"], params["reverse"])
+    return [*carry, *ys]
+
+
+def _platform() -> str:
+    """The default back end as `lax.platform_dependent` names it."""
+    backend = jax.default_backend()
+    if backend != "gpu":
+        return backend
+    return "rocm" if "rocm" in jax.devices()[0].client.platform_version else "cuda"
+
+
+def _is_reduction(eqn: Equation) -> bool:
+    return eqn.primitive.name.startswith(("scatter", "reduce", "select_and_scatter"))
+
+
+def retrace_reductions(
+    eqn: Equation, retrace: Callable[[Jaxpr, list[Aval]], Jaxpr]
+) -> dict[str, Any]:
+    """The parameters, with `retrace(body, avals)` for each function that combines."""
+    params = dict(eqn.params)
+    for key, body in eqn.params.items():
+        if key.endswith("jaxpr") and body is not None and _is_reduction(eqn):
+            new = retrace(body, [var.aval for var in _parts(body)[0].invars])
+            params[key] = new if isinstance(body, core.Jaxpr) else type(body)(new, ())
+    return params
+
+
+def implementation(eqn: Equation) -> Jaxpr | None:
+    """What a primitive does, if it is written in JAX, as those of libraries often are.
+
+    None for JAX's basic operations, and for those that only a compiler can run.
+    """
+    primitive = eqn.primitive
+    module = getattr(getattr(primitive.impl, "func", primitive.impl), "__module__", "")
+    if module.startswith("jax.") and (_is_reduction(eqn) or not inner_jaxprs(eqn)):
+        return None
+
+    def run(*values: Any) -> Sequence[Any]:
+        out = primitive.impl(*values, **eqn.params)
+        return out if primitive.multiple_results else [out]
+
+    def recurs(eqns: Iterable[Equation]) -> bool:
+        return any(
+            (e.primitive is primitive and e.params == eqn.params)
+            or recurs(inner_equations(e))
+            for e in eqns
+        )
+
+    try:
+        jaxpr = jax.make_jaxpr(run)(*(var.aval for var in eqn.invars))
+        return None if recurs(jaxpr.eqns) else jaxpr
+    except Exception:
+        return None
 
 
 def inner_equations(eqn: Equation) -> Iterator[Equation]:

@@ -10,8 +10,9 @@ from chainrax._support.leaves import PyTree
 from chainrax._support.messages import describe, name_of
 from chainrax._support.paths import Patterns
 from chainrax._support.validation import choice, require_function
-from chainrax.check._pipeline import Options, run_check
-from chainrax.check._problem import Problem
+from chainrax.check._held import find_settings, listed
+from chainrax.check._pipeline import run_check
+from chainrax.check._problem import Options, Problem
 from chainrax.check._report import Curve, Finding, Report
 from chainrax.rules import CustomRule, RuleError
 
@@ -29,6 +30,8 @@ def check_rrule(
     atol: float = 0.0,
     order: int = 1,
     curves: bool = False,
+    special: bool = False,
+    structure: PyTree = None,
 ) -> Report:
     """Check reverse mode of `f` at `args` against finite differences, leaf by leaf.
 
@@ -50,6 +53,12 @@ def check_rrule(
         atol: An absolute error that the rule may have besides.
         order: 2 also checks the derivative of the rule.
         curves: Also record the error against the step size.
+        special: Also check where rules tend to have special cases: with each leaf, and
+            one element of it, at 0, 1 and -1, and with each square matrix at the
+            identity and at singular ones.
+        structure: Check only along the directions that a projector such as
+            `Symmetric()` allows. Give one for all leaves that it fits, or a tuple with
+            what `ProjectTo` takes for each argument.
 
     Returns:
         A `Report`. A rule that raises is a finding; a function that raises is not.
@@ -62,7 +71,9 @@ def check_rrule(
         >>> report.status, report.findings[0].path
         ('fail', 'args[0]')
     """
-    options = Options(True, seed, cotangent, directions, rtol, atol, order, curves)
+    options = Options(
+        True, seed, cotangent, directions, rtol, atol, order, curves, special, structure
+    )
     return _check(f, args, kwargs or {}, fixed, options)
 
 
@@ -79,6 +90,8 @@ def check_frule(
     atol: float = 0.0,
     order: int = 1,
     curves: bool = False,
+    special: bool = False,
+    structure: PyTree = None,
 ) -> Report:
     """Check forward mode of `f` at `args`. The options are those of `check_rrule`.
 
@@ -88,7 +101,18 @@ def check_frule(
         >>> cr.check_frule(exp, 0.5).ok
         True
     """
-    options = Options(False, seed, cotangent, directions, rtol, atol, order, curves)
+    options = Options(
+        False,
+        seed,
+        cotangent,
+        directions,
+        rtol,
+        atol,
+        order,
+        curves,
+        special,
+        structure,
+    )
     return _check(f, args, kwargs or {}, fixed, options)
 
 
@@ -112,8 +136,12 @@ def _check(
         )
     missing: list[str] = []
     with np.errstate(all="ignore"), jax.debug_nans(False), jax.debug_infs(False):
+        whole = Problem(where, f, args, kwargs, fixed)
+        settings = find_settings(whole, reverse=options.reverse)
         while True:
-            problem = Problem(where, f, args, kwargs, fixed, missing)
+            problem = (
+                whole.without(settings + missing) if settings or missing else whole
+            )
             try:
                 remarks = list(run_check(problem, options))
                 break
@@ -123,11 +151,21 @@ def _check(
                     raise
                 missing.append(path)
     notes = [f"{x} is marked as not implemented, and was not checked." for x in missing]
-    if problem.has_frozen:
-        notes.append("Frozen layers have no gradient, and were not checked.")
+    held = {
+        "Frozen layers have no gradient, and were not checked": whole.frozen_paths,
+        "Not checked, since fixed= names them": whole.fixed_paths,
+        "Held fixed, since they are settings of the function": settings,
+    }
+    notes += [f"{words}: {listed(paths)}." for words, paths in held.items() if paths]
     notes += [x for x in remarks if isinstance(x, str)]
     findings = [x for x in remarks if isinstance(x, Finding)]
     findings.sort(key=lambda finding: finding.status != "fail")
+    is_one_rule = isinstance(whole.rule, CustomRule | jax.custom_vjp | jax.custom_jvp)
+    if findings and findings[0].status == "fail" and not is_one_rule:
+        notes.append(
+            "To find the rule at fault, run cr.audit(f, *args): it checks each "
+            "hand-written rule that the function calls, alone."
+        )
     curves = tuple(x for x in remarks if isinstance(x, Curve))
     return Report(name_of(f), mode, options.seed, tuple(findings), tuple(notes), curves)
 

@@ -1,6 +1,6 @@
 """What a rule owes besides the right numbers: to run, its value and its types."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from chainrax._support.leaves import is_differentiable, split
 from chainrax._support.messages import first_line
 from chainrax.check._numeric import tolerances as tol
-from chainrax.check._problem import Primal, Problem
+from chainrax.check._problem import Primal, Problem, run_once
 from chainrax.check._report import Finding, Remarks, number
 from chainrax.check._vectors import Arrays, Vectors, epsilon, index_of, to_vector
 from chainrax.rules import RuleError, ZeroTangent, zero_tangent
@@ -21,7 +21,7 @@ class RuleCall(NamedTuple):
     """One call of the rule in the user's own precision.
 
     Attributes:
-        apply: `Problem.pull` or `Problem.push`.
+        apply: `Problem.pull` or `Problem.push`, under jit if it works there.
         seeds: The cotangents, or in forward mode the tangents, that the rule got.
         values: The rule's value.
         results: Its cotangents or tangents.
@@ -46,9 +46,10 @@ def call_rule(
     apply = problem.pull if reverse else problem.push
     pairs = zip(vectors, primal.outputs if reverse else problem.point, strict=True)
     seeds = [vector.reshape(like.shape).astype(like.dtype) for vector, like in pairs]
-    jit_error = None
+    jitted, jit_error = jax.jit(apply), None
     try:
-        values, results = jax.block_until_ready(jax.jit(apply)(problem.point, seeds))
+        values, results = run_once(jitted, problem.point, seeds)
+        apply = jitted
     except Exception as error:
         jit_error = error
     try:
@@ -93,27 +94,32 @@ def check_value(
             yield Finding("fail", "value", path, message, index, wanted, found)
 
 
-def check_results(
+def check_dtypes(
     problem: Problem, primal: Primal, call: RuleCall, *, reverse: bool
 ) -> Remarks:
-    """Each tangent must have its primal's dtype, and no NaN."""
-    what = "cotangent" if reverse else "tangent"
-    # An infinity among these excuses a NaN.
-    sources = [primal.vector(), *(x.values for x in problem.leaves if not reverse)]
-    is_finite = all(np.isfinite(array).all() for array in sources)
+    """Each tangent must have its primal's dtype."""
     models = problem.point if reverse else primal.outputs
     for path, model, result in zip(call.paths, models, call.results, strict=True):
         if result.dtype != model.dtype:
             message = (
-                f"the {what} has dtype {result.dtype}, but the primal has "
-                f"{model.dtype}. Convert it with .astype."
+                f"the {'co' * reverse}tangent has dtype {result.dtype}, but the primal "
+                f"has {model.dtype}. Convert it with .astype."
             )
             yield Finding("fail", "dtype", path, message)
-        places = np.flatnonzero(np.isnan(to_vector(result)))
-        if places.size and is_finite:
+
+
+def check_nan(
+    problem: Problem, primal: Primal, call: RuleCall, results: Arrays, *, reverse: bool
+) -> Iterator[Finding]:
+    """No tangent may be NaN, unless an infinity went into it."""
+    sources = [primal.vector(), *(x.values for x in problem.leaves if not reverse)]
+    if not all(np.isfinite(array).all() for array in sources):
+        return
+    for path, model, result in zip(call.paths, call.results, results, strict=True):
+        if (places := np.flatnonzero(np.isnan(to_vector(result)))).size:
             message = (
-                f"the {what} is NaN, although the value is finite. Guard the operand "
-                "of a root, log or division, not only its result."
+                f"the {'co' * reverse}tangent is NaN, although the value is finite. "
+                "Guard the operand of a root, log or division, not only its result."
             )
             yield Finding(
                 "fail", "nan", path, message, index_of(places[0], model.shape)
@@ -122,7 +128,10 @@ def check_results(
 
 def check_precision(call: RuleCall, precise: Vectors) -> Remarks:
     """Compare the rule in the user's precision with itself in double precision."""
+    # A slope that is zero but for rounding has no digits to lose.
+    largest = max(np.abs(exact).max(initial=0) for exact in precise)
     for path, result, exact in zip(call.paths, call.results, precise, strict=True):
+        size = np.abs(exact).max(initial=0)
         rounded, limit = to_vector(result), float(jnp.finfo(result.dtype).max)
         overflows = np.flatnonzero(np.isinf(rounded) & (np.abs(exact) < limit / 2))
         if overflows.size:
@@ -132,7 +141,9 @@ def check_precision(call: RuleCall, precise: Vectors) -> Remarks:
             )
             index = index_of(overflows[0], result.shape)
             yield Finding("fail", "overflow", path, message, index)
-        elif tol.DIGITS_LOST < _worst(rounded, exact)[1] < np.inf:
+        elif tol.DIGITS_LOST < _worst(rounded, exact)[1] < np.inf and size > max(
+            tol.SATURATED * largest, tol.ROUNDINGS * call.eps * np.abs(rounded).max()
+        ):
             yield f"In {result.dtype}, rounding takes most of the result for {path}."
 
 
@@ -150,10 +161,10 @@ def check_vmap(problem: Problem, call: RuleCall) -> Remarks:
     points = [jnp.asarray(np.stack([x, x])) for x in problem.point]
     batch = [np.stack([seed, -seed]) for seed in call.seeds]
     try:
-        _, results = jax.jit(jax.vmap(call.apply))(points, batch)
+        _, results = run_once(jax.vmap(call.apply), points, batch)
     except Exception as error:
         try:
-            jax.jit(jax.vmap(problem.function.__call__))(points)
+            run_once(jax.vmap(problem.function.__call__), points)
         except Exception:
             yield "The function itself does not work under vmap."
         else:
@@ -170,7 +181,7 @@ def check_vmap(problem: Problem, call: RuleCall) -> Remarks:
 
 
 # The last two checks call a `custom_rule`'s rules as written, for faults that JAX
-# never sees. They have run through the proper call, so an error only ends a check.
+# never sees. They have run through the proper call, so an error is only a note.
 
 
 def check_constants(problem: Problem, rrule: Callable[..., Any]) -> Remarks:
@@ -184,8 +195,17 @@ def check_constants(problem: Problem, rrule: Callable[..., Any]) -> Remarks:
         return
     try:
         value, pullback = rrule(*problem.rule_args, **problem.kwargs)
-        tangents = pullback(jax.tree.map(lambda zero: zero + 1, zero_tangent(value)))
-    except Exception:
+        ones = jax.tree.map(lambda zero: zero + 1, zero_tangent(value))
+        try:
+            tangents = pullback(ones)
+        except TypeError:  # A selective pullback is also told which tangents to make.
+            floats = [split(arg, is_differentiable)[0] for arg in problem.rule_args]
+            tangents = pullback(ones, tuple(map(bool, floats)))
+    except Exception as error:
+        yield (
+            "The tangents of arguments without floats were not checked: called "
+            f"directly, the rrule raised {first_line(error)}"
+        )
         return
     shift = len(problem.rule_args) - len(problem.args)
     for index in constants if type(tangents) is tuple else ():
@@ -207,7 +227,11 @@ def check_frule_value(
     args = problem.rule_args
     try:
         value, _ = frule(args, zero_tangent(args), **problem.kwargs)
-    except Exception:
+    except Exception as error:
+        yield (
+            "The frule's own value was not checked: called directly, it raised "
+            + first_line(error)
+        )
         return
     values, _ = split(value, is_differentiable)
     if list(map(np.shape, values)) == list(map(np.shape, primal.outputs)):

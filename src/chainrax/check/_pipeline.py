@@ -1,21 +1,21 @@
 """The steps of one check, in the order of the manual."""
 
 import dataclasses
-from typing import NamedTuple
+from collections.abc import Collection
 
 import numpy as np
 
 from chainrax._support.leaves import PyTree
 from chainrax.check import _contract
 from chainrax.check._contract import RuleCall
-from chainrax.check._numeric import linearity
+from chainrax.check._held import listed, name_skipped
 from chainrax.check._numeric import tolerances as tol
-from chainrax.check._numeric.claims import claims_of
-from chainrax.check._numeric.compare import Comparer, objections
-from chainrax.check._numeric.diagnosis import Diagnosis
-from chainrax.check._numeric.directions import LeafProbe
-from chainrax.check._numeric.float64 import InFloat64
-from chainrax.check._problem import Primal, Problem, tangent_vectors
+from chainrax.check._numeric.assumptions import excuse, symmetry_of
+from chainrax.check._numeric.derivatives import Setup, compare_leaves, widen
+from chainrax.check._numeric.float64.function import InFloat64
+from chainrax.check._numeric.linearity import check_adjoint
+from chainrax.check._numeric.special import special_points
+from chainrax.check._problem import Options, Primal, Problem, tangent_vectors
 from chainrax.check._report import Finding, Remarks
 from chainrax.check._vectors import (
     Vectors,
@@ -28,25 +28,17 @@ from chainrax.check._vectors import (
 from chainrax.rules import CustomRule
 
 
-class Options(NamedTuple):
-    """See `check_rrule`."""
-
-    reverse: bool
-    seed: int
-    cotangent: PyTree
-    directions: PyTree
-    rtol: float | None
-    atol: float
-    order: int
-    curves: bool
-
-
 def run_check(problem: Problem, options: Options) -> Remarks:
     """Run every step that the earlier ones leave meaningful."""
     rng, reverse = np.random.default_rng(options.seed), options.reverse
     given = options.directions
     given = given if isinstance(given, list) else [] if given is None else [given]
     directions = list(map(problem.direction, given))
+
+    if options.structure is not None:
+        projectors = problem.projectors(options.structure)
+        problem = problem.projected(projectors)
+        yield "Only the directions that structure= allows were checked."
 
     # 1. The function, at the point.
     primal = problem.evaluate()
@@ -58,6 +50,8 @@ def run_check(problem: Problem, options: Options) -> Remarks:
     if not weights.any() or (moves and not any(moves)):
         yield _untested("the given cotangent or directions are all zeros.")
         return
+
+    yield from name_skipped(problem, primal, weights, directions)
 
     # 2. The rule, in the user's own precision.
     seeds = (
@@ -71,18 +65,27 @@ def run_check(problem: Problem, options: Options) -> Remarks:
         return
     remarks = [
         *_contract.check_jit(primal, call),
-        *_contract.check_results(problem, primal, call, reverse=reverse),
+        *_contract.check_dtypes(problem, primal, call, reverse=reverse),
+        *_contract.check_nan(problem, primal, call, call.results, reverse=reverse),
         *(_contract.check_vmap(problem, call) if call.jit_error is None else ()),
     ]
 
-    # 3. The numbers, in float64.
-    function = InFloat64(problem.function, problem.point)
-    claims = claims_of(problem, primal.outputs, weights, rng, reverse=reverse)
-    comparer = Comparer(function, claims, primal.outputs, options.rtol, options.atol)
-    remarks += _check_rounding(problem, primal, call, comparer)
-    remarks += _check_derivatives(
-        problem, primal, comparer, directions, _findings(remarks), options, rng
-    )
+    # 3. The numbers, in float64, and the assumptions that could explain a difference.
+    widened = widen(problem, primal.run, call.apply, call.seeds)
+    setup = Setup(problem, primal, options, weights, directions, call.seeds, *widened)
+    remarks += _check_rounding(setup, call)
+    comparer, probes, objections, findings = compare_leaves(setup, rng)
+    has_nan = {x.path for x in _findings(remarks) if x.kind == "nan"}
+    findings = [x for x in findings if x.path not in has_nan]
+    symmetric = [leaf.path for leaf in problem.leaves if symmetry_of(leaf)]
+    remarks += excuse(setup, findings, symmetric, rng)
+    if not _findings(remarks) and all(problem.own_rules()):
+        remarks += check_adjoint(problem, primal, probes, rng)
+    for probe, objection in zip(probes, objections, strict=True):
+        if options.curves and probe.comparisons:
+            yield comparer.curve(
+                objection.comparison if objection else probe.comparisons[0]
+            )
 
     # 4. The rules of a `custom_rule`, as written.
     rrule, frule = problem.own_rules()
@@ -90,13 +93,22 @@ def run_check(problem: Problem, options: Options) -> Remarks:
         remarks += _contract.check_constants(problem, rrule)
     elif rrule and frule:
         remarks += _contract.check_frule_value(problem, primal, frule, call.eps)
+
+    # 5. Special points. A fault at the given one would only be found again.
+    if options.special and all(x.status != "fail" for x in _findings(remarks)):
+        remarks += _check_special_points(setup, call, symmetric, rng)
     yield from remarks
 
-    # 5. The derivative of the rule, for fixed seeds.
+    # 6. The derivative of the rule, for fixed seeds.
     if options.order == 2 and not _findings(remarks):
         rule = problem.with_function(lambda x: call.apply(x, call.seeds)[1])
-        for x in _findings(run_check(rule, options._replace(cotangent=None, order=1))):
-            yield dataclasses.replace(x, message=f"at second order, {x.message}")
+        again = options._replace(cotangent=None, order=1, structure=None, special=False)
+        for x in _findings(run_check(rule, again)):
+            yield _prefixed("at second order", x)
+
+
+def _prefixed(words: str, finding: Finding) -> Finding:
+    return dataclasses.replace(finding, message=f"{words}, {finding.message}")
 
 
 def _findings(remarks: Remarks) -> list[Finding]:
@@ -144,50 +156,83 @@ def _cotangents(primal: Primal, given: PyTree, rng: np.random.Generator) -> np.n
     return np.array(rows) * finite
 
 
-def _check_rounding(
-    problem: Problem, primal: Primal, call: RuleCall, comparer: Comparer
-) -> Remarks:
+def _check_rounding(setup: Setup, call: RuleCall) -> Remarks:
     """Rounding explains a difference only if it vanishes in double precision."""
-    function, claims, outputs = comparer.function, comparer.claims, primal.outputs
+    primal, function, outputs = setup.primal, setup.function, setup.primal.outputs
     rtol = tol.default_rtol(call.eps, loops=function.traits.loops)
     if list(_contract.check_value(primal.paths, outputs, call.values, rtol)):
-        rule = InFloat64(lambda x: call.apply(x, call.seeds)[0], problem.point)
+        rule = InFloat64(lambda x: call.apply([*x], call.seeds)[0], setup.problem.point)
         pairs = zip(function.at_point, outputs, strict=True)
         shaped = [vector.reshape(output.shape) for vector, output in pairs]
         eps = max(rule.traits.eps, function.traits.eps)
         rtol = max(rtol, tol.WIDENED_ROUNDINGS * eps)
         yield from _contract.check_value(primal.paths, shaped, rule.at_point, rtol)
-    for who, traits in (("function", function.traits), ("rule", claims.rule.traits)):
+    for who, traits in (("function", function.traits), ("rule", setup.rule.traits)):
         if traits.narrowest is not None and epsilon(traits.narrowest) > call.eps:
             yield f"The {who} rounds to {traits.narrowest} inside."
-    precise = claims.apply(list(map(to_vector, call.seeds)))
-    yield from _contract.check_precision(call, precise)
+    yield from _contract.check_precision(call, setup.rule.at_point)
 
 
-def _check_derivatives(
-    problem: Problem,
-    primal: Primal,
-    comparer: Comparer,
-    directions: list[Vectors],
-    earlier: list[Finding],
-    options: Options,
-    rng: np.random.Generator,
+def _check_special_points(
+    setup: Setup, call: RuleCall, symmetric: Collection[str], rng: np.random.Generator
 ) -> Remarks:
-    """Compare each leaf with finite differences, and say what is wrong with it."""
-    probes = [LeafProbe(comparer, leaf) for leaf in problem.leaves]
-    for probe in probes:
-        probe.run(problem.leaves, directions, rng)
-    found = list(linearity.check_linearity(problem, primal, probes, rng))
-    blamed = {x.path for x in earlier + found if x.kind in ("nan", "nonlinear")}
-    for probe in probes:
-        against = objections(comparer, probe.comparisons)
-        if against and probe.leaf.path not in blamed:
-            diagnosis = Diagnosis(probe, problem.leaves, primal, rng)
-            found.append(diagnosis.finding(against[0]))
-        if options.curves and probe.comparisons:
-            yield comparer.curve(
-                against[0].comparison if against else probe.comparisons[0]
-            )
-    yield from found
-    if not (earlier or found) and all(problem.own_rules()):
-        yield from linearity.check_adjoint(problem, primal, probes, rng)
+    """The first fault of each leaf, and a note of the points that gave no verdict."""
+    blamed: set[str] = set()
+    skipped: dict[str, list[str]] = {}
+    for words, point in special_points(setup.problem.leaves, rng):
+        faults, reason = _check_special_point(setup, call, point, symmetric, rng)
+        if reason:
+            skipped.setdefault(reason, []).append(words)
+        for fault in faults:
+            if fault.path not in blamed:
+                blamed.add(fault.path)
+                yield _prefixed(f"with {words}", fault)
+    for reason, points in skipped.items():
+        yield f"Special points skipped, since {reason}: {listed(points, '; ')}."
+
+
+def _check_special_point(
+    setup: Setup,
+    call: RuleCall,
+    point: Vectors,
+    symmetric: Collection[str],
+    rng: np.random.Generator,
+) -> tuple[list[Finding], str]:
+    """The faults at another point, and why some or all of it was skipped."""
+    problem, primal, reverse = (
+        setup.problem.at(point),
+        setup.primal,
+        setup.options.reverse,
+    )
+    try:
+        function, rule = setup.function.at(point), setup.rule.at(point)
+        # Only a widened loop is sure to end.
+        outputs, results = function.at_point, rule.at_point
+        if not (function.traits.loops or rule.traits.loops):
+            outputs = primal.run(problem.point)
+            _, results = call.apply(problem.point, call.seeds)
+    except Exception:
+        return [], "the function or its rule raises"
+    values = [joined(list(map(to_vector, x))) for x in (outputs, function.at_point)]
+    if not np.isfinite(np.array(values)[:, setup.weights.any(axis=0)]).all():
+        return [], "the value is not finite"
+
+    setup = setup._replace(problem=problem, function=function, rule=rule)
+    _, probes, _, findings = compare_leaves(setup, rng)
+    troubles = {c.estimate.trouble[0] for p in probes for c in p.comparisons}
+    if (troubles | {x.kind for x in findings}) & {"kink", "jump"}:
+        return [], "the function has a kink or a jump"
+    rough = {p.leaf.path for p in probes if not all(c.is_smooth for c in p.comparisons)}
+    if rough:
+        # An infinite slope in one leaf turns into NaN in others.
+        findings = [
+            x for x in findings if x.path not in rough and np.isfinite(x.actual or 0)
+        ]
+    elif nans := list(
+        _contract.check_nan(problem, primal, call, results, reverse=reverse)
+    ):
+        return nans, ""
+    findings = excuse(setup, findings, symmetric, rng)
+    faults = [x for x in findings if x.status == "fail"]
+    is_whole = not rough and faults == findings
+    return faults, "" if is_whole else "some slope cannot be measured"

@@ -1,6 +1,7 @@
 """What a check is about: a function of its float leaves, a point, and the value."""
 
 import copy
+import functools
 import re
 import types
 from collections.abc import Callable, Mapping, Sequence
@@ -11,11 +12,40 @@ import jax.numpy as jnp
 import numpy as np
 
 from chainrax._support.jax_internals import is_tracer
-from chainrax._support.leaves import FloatFunction, PyTree, is_differentiable, split
+from chainrax._support.leaves import (
+    FloatFunction,
+    PyTree,
+    is_differentiable,
+    replaced,
+    split,
+)
 from chainrax._support.parameters import frozen_leaves
 from chainrax._support.paths import Patterns, leaf_paths, matching
 from chainrax.check._vectors import Arrays, Vectors, joined, to_vector
-from chainrax.rules import CustomRule, canonicalize
+from chainrax.rules import CustomRule, ProjectTo, RuleError, ZeroTangent, canonicalize
+
+Projector = Callable[[Any], Any]
+
+
+def run_once(function: Callable[..., Any], *args: PyTree) -> Any:
+    """Call under jit. For one call, optimising would take longer than it saves."""
+    options = {"xla_backend_optimization_level": 0}
+    return jax.block_until_ready(jax.jit(function, compiler_options=options)(*args))
+
+
+class Options(NamedTuple):
+    """See `check_rrule`."""
+
+    reverse: bool
+    seed: int
+    cotangent: PyTree
+    directions: PyTree
+    rtol: float | None
+    atol: float
+    order: int
+    curves: bool
+    special: bool
+    structure: PyTree
 
 
 class FloatLeaf(NamedTuple):
@@ -26,6 +56,7 @@ class FloatLeaf(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype
     values: np.ndarray
+    is_python_number: bool
 
 
 class Primal(NamedTuple):
@@ -35,12 +66,14 @@ class Primal(NamedTuple):
         outputs: Its float arrays.
         paths: Their paths.
         outline: The whole value, with stand-ins for its leaves.
+        run: The function, under jit if it works there.
         traces: Whether the function works under jit.
     """
 
     outputs: list[jax.Array]
     paths: list[str]
     outline: PyTree
+    run: Callable[[Arrays], Arrays]
     traces: bool
 
     def vector(self) -> np.ndarray:
@@ -51,7 +84,7 @@ class Problem:
     """A call as a function from a list of float arrays to a list of float arrays.
 
     A callable pytree, or the owner of a method, is perturbed too, as `self`. Left alone
-    are the leaves that are `fixed`, frozen, or whose derivative is `missing`.
+    are the leaves that are `fixed` or frozen.
     """
 
     def __init__(
@@ -61,7 +94,6 @@ class Problem:
         args: tuple[PyTree, ...],
         kwargs: Mapping[str, Any],
         fixed: Patterns,
-        missing: Sequence[str],
     ) -> None:
         self.kwargs, self.args = kwargs, args
         method = f.__func__ if isinstance(f, types.MethodType) else None
@@ -72,49 +104,119 @@ class Problem:
         def call(owner: Any, args: tuple[PyTree, ...]) -> PyTree:
             return method(owner, *args, **kwargs) if method else owner(*args, **kwargs)
 
+        self._call, self.roots = call, {"self": owner, "args": args}
         leaves = jax.tree.leaves((owner, args))
-        paths = leaf_paths(owner, "self") + leaf_paths(args, "args")
-        roots = {"self": owner, "args": args}
-        held = matching(where, "fixed", fixed, roots) if fixed else [False] * len(paths)
-        frozen = frozen_leaves((owner, args))
-        self.has_frozen = any(frozen)
+        self._paths = leaf_paths(owner, "self") + leaf_paths(args, "args")
         if any(map(is_tracer, leaves)):
             raise TypeError(
                 f"{where} needs concrete arguments, but got a tracer. Call it outside "
                 "jit, grad and vmap."
             )
-        moving = [
-            is_differentiable(leaf)
-            and not (held[n] or frozen[n] or paths[n] in missing)
-            for n, leaf in enumerate(leaves)
-        ]
-        self.function = FloatFunction(call, (owner, args), moving)
+        floats = np.array(list(map(is_differentiable, leaves)), bool)
+        frozen = floats & np.array(frozen_leaves((owner, args)), bool)
+        held = floats & (
+            matching(where, "fixed", fixed, self.roots) if fixed else False
+        )
+        self.fixed_paths, self.frozen_paths = (
+            [self._paths[n] for n in np.flatnonzero(flags)] for flags in (held, frozen)
+        )
+        self._move(list(floats & ~frozen & ~held))
+
+    def _move(self, flags: list[bool]) -> None:
+        self.function = FloatFunction(self._call, tuple(self.roots.values()), flags)
         self._inputs = self.function.inputs
         self.point = list(map(jnp.asarray, self.function.point))
+        parts = zip(self._inputs.holes, self.function.point, self.point, strict=True)
         self.leaves = [
-            FloatLeaf(n, paths[place], x.shape, x.dtype, to_vector(x))
-            for n, (place, x) in enumerate(
-                zip(self._inputs.holes, self.point, strict=True)
+            FloatLeaf(
+                n,
+                self._paths[place],
+                x.shape,
+                x.dtype,
+                to_vector(x),
+                type(given) in (float, complex),
             )
+            for n, (place, given, x) in enumerate(parts)
         ]
+
+    def without(self, paths: Sequence[str]) -> "Problem":
+        """The problem with some more leaves left alone."""
+        other, holes = copy.copy(self), set(self._inputs.holes)
+        other._move([n in holes and p not in paths for n, p in enumerate(self._paths)])
+        return other
+
+    def at(self, point: Vectors) -> "Problem":
+        """The same function at another point."""
+        other, pairs = copy.copy(self), list(zip(self.leaves, point, strict=True))
+        other.leaves = [leaf._replace(values=vector) for leaf, vector in pairs]
+        other.point = [
+            jax.lax.full_like(old, 0) + vector.reshape(leaf.shape).astype(leaf.dtype)
+            for old, (leaf, vector) in zip(self.point, pairs, strict=True)
+        ]
+        return other
+
+    def projectors(self, structure: PyTree) -> list[Projector | None]:
+        """The projector of each leaf. A lone one goes to the leaves that it fits."""
+        if callable(structure) and jax.tree_util.all_leaves([structure]):
+            found, errors = [], []
+            for x in self.point:
+                try:
+                    jax.eval_shape(project := ProjectTo(x, structure=structure), x)
+                except RuleError as error:
+                    errors.append(error)
+                    project = None
+                found.append(project)
+            if errors and not any(found):
+                raise errors[0]
+            return found
+        is_bare = len(self.args) == 1 and type(structure) is not tuple
+        project = ProjectTo(self.args, structure=(structure,) if is_bare else structure)
+        _, floats = split(self.args, is_differentiable)
+        of_owner = len(self._paths) - len(floats.leaves)
+
+        def of_leaf(place: int, x: jax.Array) -> jax.Array:
+            parts = replaced([ZeroTangent()] * len(floats.leaves), [place], [x])
+            return floats.treedef.flatten_up_to(
+                project(floats.treedef.unflatten(parts))
+            )[place]
+
+        return [
+            functools.partial(of_leaf, place - of_owner) if place >= of_owner else None
+            for place in self._inputs.holes
+        ]
+
+    def projected(self, projectors: Sequence[Projector | None]) -> "Problem":
+        """The problem in which each leaf moves only as its projector allows."""
+        rests = {}
+        for n, (project, x) in enumerate(zip(projectors, self.point, strict=True)):
+            if project is not None:
+                rests[n] = jnp.where(x == (part := project(x)), 0, x - part)
+
+        def function(floats: Arrays) -> PyTree:
+            moved = [projectors[n](floats[n]) + rest for n, rest in rests.items()]  # type: ignore[misc]
+            return self.function.value(replaced(floats, rests, moved))
+
+        other = copy.copy(self)
+        other.function = FloatFunction(function, (self.point,))
+        return other
 
     def evaluate(self) -> Primal:
         """Call the function. An error in it is the caller's, not the rule's."""
-        outlines = []
+        outlines: list[PyTree] = []
 
         def outputs_at(floats: Arrays) -> list[jax.Array]:
-            value = self.function.value(floats)
-            outlines.append(jax.tree.map(_stand_in, value))
+            value = self.function.value(list(floats))
+            outlines[:] = [jax.tree.map(_stand_in, value)]
             return list(map(jnp.asarray, split(value, is_differentiable)[0]))
 
+        run: Callable[[Arrays], Arrays] = jax.jit(outputs_at)
         try:
-            outputs, traces = jax.jit(outputs_at)(self.point), True
+            outputs = run_once(run, self.point)
         except Exception:
-            outputs, traces = outputs_at(self.point), False
+            outputs = (run := outputs_at)(self.point)
         _, rest = split(outline := outlines[-1], is_differentiable)
-        return Primal(
-            outputs, rest.pick(leaf_paths(outline, "output")), outline, traces
-        )
+        paths = rest.pick(leaf_paths(outline, "output"))
+        return Primal(list(outputs), paths, outline, run, run is not outputs_at)
 
     def pull(self, floats: Arrays, cotangents: Arrays) -> tuple[Arrays, Arrays]:
         """The rule's value, and its cotangent for each leaf."""

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
+from chainrax.check._numeric import tolerances as tol
+
 Arrays: TypeAlias = Sequence[jax.Array | np.ndarray]
 Vectors: TypeAlias = list[np.ndarray]
 
@@ -25,6 +27,20 @@ def epsilon(dtype: DTypeLike) -> float:
 def to_vector(array: ArrayLike) -> np.ndarray:
     array = np.asarray(array)
     return array.astype(widest(array.dtype), copy=False).ravel()
+
+
+def is_round(values: np.ndarray, eps: float) -> np.ndarray:
+    """Which numbers need at most half the digits of a precision, as 1 and 0.75 do."""
+    digits = np.frexp(np.abs(values))[0] * 2.0 ** (np.log2(1 / eps) // 2 + 1)
+    return ~(np.abs(digits - np.rint(digits)) > 0)
+
+
+def reproduces(wide: ArrayLike, narrow: ArrayLike, eps: float) -> bool:
+    """Whether results in double precision are those of precision `eps`, refined."""
+    wide, narrow = to_vector(wide), to_vector(narrow)
+    size = np.nan_to_num(np.abs(narrow), posinf=0).max(initial=0)
+    atol = tol.WIDENED_ROUNDINGS * eps * size
+    return np.allclose(wide, narrow, rtol=eps**0.5, atol=atol, equal_nan=True)
 
 
 def index_of(element: int | np.integer, shape: Sequence[int]) -> tuple[int, ...]:

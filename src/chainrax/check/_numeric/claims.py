@@ -1,12 +1,14 @@
 """What a rule says the derivatives are, in either mode."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from chainrax.check._numeric.float64 import InFloat64
-from chainrax.check._problem import FloatLeaf, Problem
-from chainrax.check._vectors import Arrays, Vectors, divided, joined
+from chainrax.check._numeric import tolerances as tol
+from chainrax.check._numeric.float64.function import InFloat64
+from chainrax.check._problem import FloatLeaf
+from chainrax.check._vectors import Arrays, Vectors, divided, is_round, joined
 
 
 class Direction(NamedTuple):
@@ -33,11 +35,24 @@ class Claims:
         self, rule: InFloat64, count: int, weights: np.ndarray, rng: np.random.Generator
     ) -> None:
         self.rule, self.weights, self.point = rule, weights, rule.point[:count]
-        shifts = [rule.traits.eps * rng.choice([-1, 1], x.size) for x in self.point]
-        self._neighbours = [
-            [x * (1 + sign * dx) for x, dx in zip(self.point, shifts, strict=True)]
-            for sign in (1, -1)
-        ]
+        self._rng, self._salt = rng, rng.uniform(1e5, 1e6)
+        self._neighbours = [[self._shifted(x, s) for x in self.point] for s in (1, -1)]
+
+    def _rounded(self, x: np.ndarray, sign: int) -> np.ndarray:
+        """One rounding up or down, at random but alike for equal numbers."""
+        signs = np.sign(np.sin(self._salt * np.frexp(np.abs(x))[0]))
+        return x * (1 + sign * self.rule.traits.eps * np.nan_to_num(signs))
+
+    def _shifted(self, x: np.ndarray, sign: int) -> np.ndarray:
+        """Round numbers and the rule's constants stay: they may be special cases."""
+        is_constant = np.isin(np.abs(x), np.abs([*self.rule.traits.scalars]))
+        return np.where(
+            is_round(x, tol.SINGLE) | is_constant, x, self._rounded(x, sign)
+        )
+
+    def of_rule(self, rule: InFloat64) -> "Claims":
+        """The claims of a changed rule, for the same cotangents."""
+        return type(self)(rule, len(self.point), self.weights, self._rng)
 
     def apply(self, seeds: Vectors) -> Vectors:
         """The rule's result for these cotangents, or tangents."""
@@ -45,7 +60,11 @@ class Claims:
 
     def apply_with_noise(self, seeds: Vectors) -> tuple[Vectors, Vectors]:
         results = self.apply(seeds)
-        near = [self.rule([*point, *seeds]) for point in self._neighbours]
+        # The seeds move too, or a point of round numbers would show no noise.
+        near = [
+            self.rule([*point, *(self._rounded(x, sign) for x in seeds)])
+            for point, sign in zip(self._neighbours, (1, -1), strict=True)
+        ]
         return results, [
             np.nan_to_num(np.maximum(np.abs(a - result), np.abs(b - result)), posinf=0)
             for result, a, b in zip(results, *near, strict=True)
@@ -85,18 +104,23 @@ class ReverseClaims(Claims):
         return (self.gradients[number][part] @ direction.values).real, noise
 
 
+def rule_in_float64(
+    apply: Callable[[Arrays, Arrays], tuple[Arrays, Arrays]],
+    point: Arrays,
+    seeds: Arrays,
+) -> InFloat64:
+    """`Problem.pull` or `Problem.push`, as a function of the point and the seeds."""
+    count = len(point)
+    return InFloat64(lambda x: apply([*x[:count]], [*x[count:]])[1], [*point, *seeds])
+
+
 def claims_of(
-    problem: Problem,
-    outputs: Arrays,
+    rule: InFloat64,
+    count: int,
     weights: np.ndarray,
     rng: np.random.Generator,
     *,
     reverse: bool,
 ) -> Claims:
-    """The claims of the rule of one mode."""
-    count, apply = len(problem.point), problem.pull if reverse else problem.push
-    rule = InFloat64(
-        lambda arrays: apply(arrays[:count], arrays[count:])[1],
-        [*problem.point, *(outputs if reverse else problem.point)],
-    )
+    """The claims of a rule for `count` leaves."""
     return (ReverseClaims if reverse else ForwardClaims)(rule, count, weights, rng)

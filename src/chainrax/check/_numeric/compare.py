@@ -1,6 +1,8 @@
 """The one place that decides whether a rule agrees with finite differences."""
 
+import copy
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,7 +11,7 @@ import numpy as np
 from chainrax.check._numeric import tolerances as tol
 from chainrax.check._numeric.claims import Claims, Direction
 from chainrax.check._numeric.differences import Differences, Estimate, Ladder
-from chainrax.check._numeric.float64 import InFloat64
+from chainrax.check._numeric.float64.function import InFloat64
 from chainrax.check._problem import FloatLeaf
 from chainrax.check._report import Curve
 from chainrax.check._vectors import Arrays, epsilon, joined
@@ -31,7 +33,9 @@ class Comparison:
         size: The scale against which the relative tolerance counts.
         tolerance: The error that a right rule may have.
         is_sharp: Whether the slack is so small that no other step need be tried.
+        noise: How much the claim changes one rounding away.
         fits_coarse_steps: Whether a precise window of coarser steps gives the claim.
+        fits_staircase: The same for a rough window, in what may be a solver.
     """
 
     direction: Direction
@@ -42,11 +46,28 @@ class Comparison:
     size: np.ndarray
     tolerance: np.ndarray
     is_sharp: bool
+    noise: np.ndarray
     fits_coarse_steps: np.ndarray
+    fits_staircase: np.ndarray
 
     @property
     def gap(self) -> np.ndarray:
         return self.claim - self.estimate.value
+
+    @property
+    def resolved(self) -> np.ndarray:
+        """The size of the measured slope, or zero if it is within the slack."""
+        slope = np.abs(self.estimate.value)
+        return np.where(self.slack < slope, slope, 0)
+
+    @property
+    def is_smooth(self) -> bool:
+        """Whether the function surely has a finite slope here, whatever is claimed."""
+        x = self.estimate
+        scale = max(abs(x.value[0]), x.terms[0], x.secant[0])
+        least = tol.SATURATED * x.level[0] / self.ladder.unit
+        is_known = tol.SAFETY * x.error[0] <= max(tol.BLURRED * scale, least)
+        return x.trouble[0] in ("", "flat") and bool(is_known)
 
     def agrees(self, least_tolerance: float = 0.0) -> np.ndarray:
         tolerance = np.maximum(self.tolerance, least_tolerance)
@@ -69,6 +90,14 @@ class Comparer:
         self._rtol, self.atol = rtol, atol
         self.eps = max(function.traits.eps, claims.rule.traits.eps)
         self.loops = function.traits.loops or claims.rule.traits.loops
+        traits = function.traits
+        # Rounding makes stairs on purpose: a rule that ignores them is a surrogate.
+        self._may_bisect = not traits.operations & {"round", "floor", "ceil"} and bool(
+            traits.opaque
+            or traits.comparisons >= tol.UNROLLED_SOLVER
+            or (traits.comparisons and traits.operations & {"while", "scan"})
+        )
+        self.constants_eps = max(traits.constants_eps, claims.rule.traits.constants_eps)
         self._output_eps = max(epsilon(output.dtype) for output in outputs)
         self.finite = np.isfinite(joined(function.at_point))
         self._centre = np.where(self.finite, joined(function.at_point), 0)
@@ -108,32 +137,63 @@ class Comparer:
         rtol = self.rtol(direction.leaf)
         claimed = np.abs(np.nan_to_num(claim, posinf=0, neginf=0))
         size = np.maximum.reduce([claimed, np.abs(estimate.value), estimate.terms])
-        slack = tol.SAFETY * (estimate.error + noise) + self.atol
+        # The rule's noise may explain a gap, but must not blur a claim that agrees.
+        explained = np.fmin(tol.SAFETY * noise, np.abs(claim - estimate.value))
+        slack = tol.SAFETY * estimate.error + explained + self.atol
         is_sharp = bool(np.all(slack - self.atol <= rtol * size) and size[0] > 0)
 
         # Fine steps see the staircase of a solver or of cancellation, where coarse
         # ones see the function that is meant. The rule may match either.
-        may_solve = self.loops or self.function.traits.opaque
-        tight = claimed * (tol.COARSE_WINDOW_SOLVER if may_solve else tol.COARSE_WINDOW)
         slacks = tol.SAFETY * (estimate.errors + noise)
-        fits = (slacks <= tight) & agree(claim, estimate.values, slacks, rtol * claimed)
-        fits &= ~agree(estimate.values, estimate.value, slacks, slack)
-        fits = (
-            fits.any(axis=0)
-            & (tight > 0)
-            & ~np.isin(estimate.trouble, ["kink", "jump"])
-        )
-        estimate.trouble[fits], slack[fits] = "", np.minimum(slack, tight)[fits]
+        windows = agree(claim, estimate.values, slacks, rtol * claimed)
+        windows &= ~agree(estimate.values, estimate.value, slacks, slack)
+        windows &= (claimed > 0) & ~np.isin(estimate.trouble, ["kink", "jump"])
+        least = np.where(windows, slacks, np.inf).min(axis=0)
+        may_solve = self.loops or self.function.traits.opaque
+        limit = tol.COARSE_WINDOW_SOLVER if may_solve else tol.COARSE_WINDOW
+        fits = least <= limit * claimed
+        estimate.trouble[fits], slack[fits] = "", np.minimum(slack, least)[fits]
+        stairs = self._may_bisect & (least <= tol.STAIRCASE * claimed)
         return Comparison(
-            direction, ladder, claim, estimate, slack, size, rtol * size, is_sharp, fits
+            direction,
+            ladder,
+            claim,
+            estimate,
+            slack,
+            size,
+            rtol * size,
+            is_sharp,
+            noise,
+            fits,
+            stairs,
         )
+
+    @functools.cached_property
+    def _with_other_constants(self) -> list["Comparer"]:
+        others = [copy.copy(self) for _ in range(3)]
+        for n, other in enumerate(others, start=1):
+            other.function = self.function.changed(rounding=float(n))
+            other.claims = self.claims.of_rule(
+                self.claims.rule.changed(rounding=n + 0.5)
+            )
+            other._centre = np.where(self.finite, joined(other.function.at_point), 0)
+        return others
+
+    def rounding_of_constants(self, comparison: Comparison) -> np.ndarray:
+        """How much the gap would change, had the constants been rounded otherwise."""
+        direction, ladder = comparison.direction, comparison.ladder
+        gaps = [
+            other.compare(direction, ladder).gap for other in self._with_other_constants
+        ]
+        return np.abs(np.array(gaps) - comparison.gap).max(axis=0)
 
     def by_autodiff(self, direction: Direction) -> np.ndarray | None:
         """The derivative of the function's body, if it has one."""
         changes = self.function.autodiff(direction.dense(self.function.point))
         if changes is None:
             return None
-        return (self.weights @ np.where(self.finite, joined(changes), 0)).real
+        slopes = (self.weights @ np.where(self.finite, joined(changes), 0)).real
+        return slopes if np.isfinite(slopes).all() else None
 
     def curve(self, comparison: Comparison) -> Curve:
         """How far plain central differences are from the claim, at each step."""
@@ -161,36 +221,74 @@ class Objection(NamedTuple):
         return direction.elements.start if direction.values.size == 1 else None
 
 
-def objections(
-    comparer: Comparer, comparisons: Sequence[Comparison]
-) -> list[Objection]:
-    """What speaks against one leaf, the plainest fault first.
+class _Scales(NamedTuple):
+    """What else the check has seen, in the units of one comparison's slope.
 
-    Cotangents after the first can expose a fault, but need not be resolved for a pass.
+    Attributes:
+        leaf: The leaf's largest slope.
+        noise: The rule's largest noise in the leaf.
+        problem: The largest slope of any leaf.
+    """
+
+    leaf: float
+    noise: float
+    problem: float
+
+
+def first_objection(
+    comparer: Comparer, comparisons: Sequence[Comparison], largest_change: float
+) -> Objection | None:
+    """The plainest thing that speaks against one leaf.
+
+    `largest_change` is the most that any leaf changes the value when moved by its own
+    size. Cotangents after the first can expose a fault, but need not be resolved.
     """
     if not comparisons:
-        return []
+        return None
     lengths = np.array([[np.linalg.norm(c.direction.values)] for c in comparisons])
-    slopes = np.abs([c.estimate.value for c in comparisons])
-    resolved = np.where([c.slack for c in comparisons] < slopes, slopes, 0)
-    scales = lengths * np.max(resolved / lengths, axis=0)
-    found = [
-        Objection(reason, comparison, row)
-        for comparison, scale in zip(comparisons, scales, strict=True)
-        for row in range(len(scale))
-        if (reason := _reason(comparer, comparison, row, scale[row]))
-        and (reason == "mismatch" or row == 0)
-    ]
+    slopes = lengths * np.max([c.resolved for c in comparisons] / lengths, axis=0)
+    noises = lengths * np.max([c.noise for c in comparisons] / lengths, axis=0)
+    found = []
+    for c, slope, noise in zip(comparisons, slopes, noises, strict=True):
+        for row in range(len(slope)):
+            scales = _Scales(slope[row], noise[row], largest_change / c.ladder.unit)
+            reason = _reason(comparer, c, row, scales)
+            if reason == "mismatch" and c.fits_staircase[row]:
+                reason = "staircase"
+            if reason == "mismatch" or (reason and row == 0):
+                found.append((Objection(reason, c, row), scales))
 
     def rank(x: Objection) -> tuple[bool, bool, int, float]:
         gap = np.nan_to_num(abs(x.comparison.gap[x.row]))
         return x.reason != "mismatch", x.element is None, x.row, -gap
 
-    return sorted(found, key=rank)
+    found.sort(key=lambda pair: rank(pair[0]))
+    return next((x for x, s in found if not _is_rounded_constant(comparer, x, s)), None)
 
 
-def _reason(comparer: Comparer, comparison: Comparison, row: int, scale: float) -> str:
-    """Why a comparison is no pass, or "". `scale` is the leaf's largest derivative."""
+def _is_rounded_constant(comparer: Comparer, x: Objection, scales: _Scales) -> bool:
+    """Whether the gap is no more than tracing has rounded off the constants.
+
+    `x ** 3 * (1 / 3) - x` is not quite stationary at 1 if a third is a float32.
+    """
+    comparison, row, eps = x.comparison, x.row, comparer.constants_eps
+    estimate, gap = comparison.estimate, abs(comparison.gap[row])
+    context = max(comparison.size[row], scales.leaf, estimate.secant[row])
+    # A slope that is zero, or zero but for rounding, has no scale of its own.
+    of_value = max(scales.problem, estimate.level[row] / comparison.ladder.unit)
+    if min(abs(estimate.value[row]), abs(comparison.claim[row])) < tol.BLURRED * gap:
+        context = max(context, of_value)
+    is_small = gap <= min(tol.CONSTANT_ROUNDINGS * eps, 2 * tol.BLURRED) * context
+    if x.reason != "mismatch" or eps == tol.DOUBLE or not is_small:
+        return False
+    allowed = tol.SAFETY * comparer.rounding_of_constants(comparison)[row]
+    return bool(comparison.agrees(allowed)[row])
+
+
+def _reason(
+    comparer: Comparer, comparison: Comparison, row: int, scales: _Scales
+) -> str:
+    """Why a comparison is no pass, or ""."""
     estimate, eps = comparison.estimate, comparer.eps
     trouble, claim = str(estimate.trouble[row]), comparison.claim[row]
     rtol = comparer.rtol(comparison.direction.leaf)
@@ -199,24 +297,35 @@ def _reason(comparer: Comparer, comparison: Comparison, row: int, scale: float) 
         return trouble
     # Rounding and solvers err in proportion to the whole leaf.
     rounding = max(tol.LEAF_ROUNDINGS * eps, tol.LEAF_ROUNDING_DOUBLE)
-    agrees = comparison.agrees(scale * (rtol if comparer.loops else rounding))[row]
+    agrees = comparison.agrees(scales.leaf * (rtol if comparer.loops else rounding))[
+        row
+    ]
     if trouble == "kink":
         return trouble if agrees or not np.isfinite(claim) else "mismatch"
-    context = max(comparison.size[row], scale, estimate.secant[row])
+    context = max(comparison.size[row], scales.leaf, estimate.secant[row])
     if agrees and slack <= max(tol.BLURRED, tol.ROUNDINGS * eps) * context:
         return ""
     if not agrees and trouble != "flat":
         is_singular = not (slack < abs(estimate.value[row]) or np.isfinite(claim))
         return "noise" if is_singular else "mismatch"
 
-    # The function barely moves, so autodiff of its body gets a say.
+    # The function barely moves. The slope may be zero, as that of a bias before a
+    # normalisation is, and then the claim is nothing but the rule's noise.
+    noise = tol.CLEAR * scales.noise
+    negligible = max(tol.SATURATED, tol.NEGLIGIBLE * eps) * scales.problem
+    change = abs(claim) + slack
+    is_saturated = eps == tol.DOUBLE and (
+        change * comparison.ladder.unit < tol.SATURATED * estimate.level[row]
+    )
+    if agrees and abs(claim) <= noise and (is_saturated or change < negligible):
+        return ""
+    # Else autodiff of its body gets a say.
     opinion = comparer.by_autodiff(comparison.direction)
     other = 0.0 if opinion is None else opinion[row]
-    if opinion is not None and abs(claim - other) <= rtol * abs(other):
+    both_zero = agrees and max(abs(claim), abs(other)) <= min(noise, slack)
+    if opinion is not None and (both_zero or abs(claim - other) <= rtol * abs(other)):
         return ""
     if not agrees:
         return "mismatch"
-    change = (abs(claim) + slack) * comparison.ladder.unit
-    is_saturated = eps == tol.DOUBLE and change < tol.SATURATED * estimate.level[row]
     is_disputed = claim * other != 0 and abs(claim / other - 1) > tol.DISPUTED
     return "" if is_saturated and not is_disputed else "noise"

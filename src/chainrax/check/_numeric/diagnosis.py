@@ -1,15 +1,15 @@
 """Putting an objection into words, with its cause where the numbers show it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from chainrax.check._numeric import tolerances as tol
-from chainrax.check._numeric.claims import Direction, ReverseClaims
+from chainrax.check._numeric.claims import ReverseClaims
 from chainrax.check._numeric.compare import Comparison, Objection, agree
 from chainrax.check._numeric.directions import LeafProbe
-from chainrax.check._problem import FloatLeaf, Primal
+from chainrax.check._problem import Primal
 from chainrax.check._report import Finding, number
 from chainrax.check._vectors import divided, index_of
 
@@ -20,141 +20,148 @@ _REASONS = {
     "domain": "every step leaves the function's domain. Check at a point inside it",
     "noise": "noise in the function hides its derivative. Check at a better "
     "conditioned point, in a higher precision or with a tighter solver",
+    "staircase": "the function is a staircase, as the result of a bisection is, and "
+    "the rule fits its overall slope. Iterate further, so that the stairs get finer, "
+    "or pass rtol= to accept their error",
 }
 
 
+class Sample(NamedTuple):
+    """Some elements of a leaf, with both gradients and the slack between them."""
+
+    elements: np.ndarray
+    expected: np.ndarray
+    actual: np.ndarray
+    slack: np.ndarray
+
+
 class Diagnosis(NamedTuple):
-    """Words for what the probe of one leaf found. A new cause goes into `_cause`."""
+    """Words for what the probe of one leaf found. A new cause goes into `_causes`."""
 
     probe: LeafProbe
-    leaves: Sequence[FloatLeaf]
+    probes: Sequence[LeafProbe]
     primal: Primal
     rng: np.random.Generator
 
     def finding(self, objection: Objection) -> Finding:
-        leaf, element, row = self.probe.leaf, objection.element, objection.row
-        path, index = (
-            leaf.path,
-            None if element is None else index_of(element, leaf.shape),
-        )
-        if objection.reason != "mismatch":
-            message = _REASONS[objection.reason] + "."
-            return Finding("inconclusive", objection.reason, path, message, index)
+        (reason, comparison, row), element = objection, objection.element
+        leaf, size = self.probe.leaf, self.probe.leaf.values.size
+        index = None if element is None else index_of(element, leaf.shape)
+        pair = comparison.estimate.value[row].item(), comparison.claim[row].item()
+        if reason != "mismatch":
+            numbers = pair if reason == "staircase" else ()
+            message = _REASONS[reason] + "."
+            return Finding("inconclusive", reason, leaf.path, message, index, *numbers)
 
-        comparisons = [
-            t for t in self.probe.comparisons if t.direction.values.size == 1
-        ]
-        if len(comparisons) < min(tol.SAMPLE, leaf.values.size):
-            size = leaf.values.size
-            sample = self.rng.choice(size, min(tol.SAMPLE, size), replace=False)
-            comparisons += self.probe.by_element([e for e in sample if e != element])
-        elements, expected, actual, slack = _gradients(comparisons, row)
-        if element is None:
-            pair = (
-                objection.comparison.estimate.value[row],
-                objection.comparison.claim[row],
-            )
-        else:
-            pair = expected[elements == element][0], actual[elements == element][0]
+        singles = [c for c in self.probe.comparisons if c.direction.values.size == 1]
+        if len(singles) < (count := min(tol.SAMPLE, size)):
+            more = self.rng.choice(size, count, replace=False)
+            singles += self.probe.by_element(more[more != element])
+        sample = _sample(singles, row)
+        if element is not None:
+            (place,) = np.flatnonzero(sample.elements == element)
+            pair = sample.expected[place].item(), sample.actual[place].item()
         digits = 6 if abs(pair[0] - pair[1]) > 1e-4 * abs(pair[0]) else 11
         message = (
             f"{'along a direction, ' * (element is None)}finite differences give "
-            f"{number(pair[0], digits)}, but the rule gives {number(pair[1], digits)}."
+            f"{number(pair[0], digits)}, but the rule gives {number(pair[1], digits)}. "
         )
-        cause = self._cause(elements, expected, actual, slack, row)
-        return Finding(
-            "fail",
-            "mismatch",
-            path,
-            f"{message} {cause}".strip(),
-            index,
-            *(x.item() for x in pair),
+        message += self._explain(sample, row)
+        return Finding("fail", "mismatch", leaf.path, message.strip(), index, *pair)
+
+    def _explain(self, sample: Sample, row: int) -> str:
+        """The cause, if exactly one fits."""
+        count, wrong = len(sample.elements), np.sum(~self._close(sample, sample.actual))
+        is_zero = not any(c.claim[row] for c in self.probe.comparisons)
+        if is_zero and not sample.actual.any():
+            hint = " If this number is a setting, name it in fixed=."
+            hint *= self.probe.leaf.is_python_number
+            return self._ignored_output() or "The rule's gradient is all zeros." + hint
+        causes = list(self._causes(sample, row)) if wrong else []
+        if len(causes) == 1:
+            return causes[0]
+        return f"Of {count} elements tried, {wrong} differ." * int(
+            count > 1 and wrong > 0
         )
 
-    def _cause(
-        self,
-        elements: np.ndarray,
-        expected: np.ndarray,
-        actual: np.ndarray,
-        slack: np.ndarray,
-        row: int,
-    ) -> str:
-        rtol = self.probe.rtol
+    def _close(self, sample: Sample, gradient: np.ndarray) -> np.ndarray:
+        tolerance = self.probe.rtol * np.abs(sample.expected)
+        return agree(gradient, sample.expected, sample.slack, tolerance)
 
-        def fits(candidate: np.ndarray, factor: complex = 1) -> np.ndarray:
-            return agree(candidate / factor, expected, slack, rtol * np.abs(expected))
+    def _fits(self, sample: Sample, gradient: np.ndarray) -> bool:
+        """Whether `gradient` is the true one, and far closer to it than the rule's."""
+        sharp = sample.slack < np.abs(sample.actual - sample.expected)
+        before, after = (
+            np.abs(x - sample.expected)[sharp].max(initial=0)
+            for x in (sample.actual, gradient)
+        )
+        return bool(
+            self._close(sample, gradient).all() and after < tol.CAUSE_FIT * before
+        )
 
-        if not actual.any() and np.count_nonzero(expected) >= min(2, len(expected)):
-            return self._ignored_output() or "The rule's gradient is all zeros."
-        if fits(actual, -1).all():
-            return "The sign is wrong."
-        if np.iscomplexobj(actual) and fits(actual.conj()).all():
-            return "A conjugate is missing, or there is one too many."
-        claims = self.probe.comparer.claims
-        if isinstance(claims, ReverseClaims):
-            for text, gradient in self._alternatives(claims, row):
-                if fits(gradient[elements]).all():
-                    return text
-            if self._is_pushforward(claims, row):
-                return "A transpose is missing: it applies the Jacobian itself."
+    def _causes(self, sample: Sample, row: int) -> Iterator[str]:
+        """Every cause that fits."""
+        claims, leaf = self.probe.comparer.claims, self.probe.leaf
+        if self._fits(sample, -sample.actual):
+            yield "The sign is wrong."
+        else:
+            yield from self._factor(sample)
+        if np.iscomplexobj(sample.actual) and self._fits(sample, sample.actual.conj()):
+            yield "A conjugate is missing, or there is one too many."
         if ignored := self._ignored_output():
-            return ignored
-        good = np.isfinite(slack)
-        factor = np.vdot(expected[good], actual[good]) / np.vdot(
-            expected[good], expected[good]
-        )
-        if np.isfinite(factor) and fits(actual, factor).all():
-            digits = 4 if abs(factor - 1) > 0.01 else 10
-            return (
+            yield ignored
+        if not isinstance(claims, ReverseClaims):
+            return
+        own, weights = claims.gradients[leaf.number][row], claims.weights[row]
+        for other in self.probes:
+            if other is not self.probe and other.leaf.shape == leaf.shape:
+                theirs = claims.gradients[other.leaf.number][row][sample.elements]
+                if self._fits(sample, theirs) and _is_gradient(other, own, row):
+                    yield f"It is swapped with that of {other.leaf.path}."
+        if len(leaf.shape) > 1 and leaf.shape[-1] == leaf.shape[-2]:
+            transposed = own.reshape(leaf.shape).swapaxes(-1, -2).ravel()
+            if self._fits(sample, transposed[sample.elements]):
+                yield "It is the transpose of the true gradient."
+        if np.iscomplexobj(weights):
+            mirrored = claims.apply(divided(weights.conj(), self.primal.outputs))
+            if self._fits(sample, mirrored[leaf.number][sample.elements].conj()):
+                yield (
+                    "It has the conjugate of ChainRules and PyTorch, but JAX's "
+                    "pullback is the plain transpose."
+                )
+        elif self._is_pushforward(claims):
+            yield "A transpose is missing: it applies the Jacobian itself."
+
+    def _factor(self, sample: Sample) -> Iterator[str]:
+        """At one value of the leaf, any fault looks like a factor."""
+        sharp = sample.slack < tol.CAUSE_FIT * np.abs(sample.expected)
+        expected, actual = sample.expected[sharp], sample.actual[sharp]
+        factor = np.vdot(expected, actual) / np.vdot(expected, expected)
+        values = set(np.abs(self.probe.leaf.values[sample.elements[sharp]]))
+        whole = factor if abs(factor) > 1 else 1 / factor
+        is_simple = abs(np.round(whole.real) / whole - 1) < tol.SIMPLE_FACTOR
+        is_simple &= 1.5 < abs(whole) < tol.CAUSE_FIT / tol.SIMPLE_FACTOR
+        if (len(values) > 1 or is_simple) and self._fits(
+            sample, sample.actual / factor
+        ):
+            digits = max(4, 3 - int(np.log10(abs(factor - 1))))
+            yield (
                 f"The rule is off by a constant factor: it is {number(factor, digits)} "
                 f"times the truth, and lacks a factor of {number(1 / factor, digits)}."
             )
-        return f"Of {len(elements)} elements tried, {np.sum(~fits(actual))} differ."
 
-    def _alternatives(self, claims: ReverseClaims, row: int) -> list[tuple[str, Any]]:
-        """Gradients that the rule has, and that might be the one that belongs here."""
+    def _is_pushforward(self, claims: ReverseClaims) -> bool:
+        """Whether v . pullback(u) is v . J u, and clearly not u . J v as it should."""
         leaf = self.probe.leaf
-        own = claims.gradients[leaf.number][row]
-        options = [
-            (
-                f"It is swapped with that of {other.path}.",
-                claims.gradients[other.number][row],
-            )
-            for other in self.leaves
-            if other is not leaf and other.shape == leaf.shape
-        ]
-        if len(leaf.shape) > 1 and leaf.shape[-1] == leaf.shape[-2]:
-            transposed = own.reshape(leaf.shape).swapaxes(-1, -2).ravel()
-            options.append(("It is the transpose of the true gradient.", transposed))
-        weights = self.probe.comparer.weights[row]
-        if np.iscomplexobj(weights):
-            mirrored = claims.apply(divided(weights.conj(), self.primal.outputs))[
-                leaf.number
-            ]
-            text = (
-                "It has the conjugate of ChainRules and PyTorch, but JAX's pullback is "
-                "the plain transpose."
-            )
-            options.append((text, mirrored.conj()))
-        return options
-
-    def _is_pushforward(self, claims: ReverseClaims, row: int) -> bool:
-        """Whether the pullback of u is J u, for then v . pullback(u) = v . J u."""
-        comparer, leaf = self.probe.comparer, self.probe.leaf
-        u, v = (
-            comparer.weights[row],
-            comparer.weights[min(1, len(comparer.weights) - 1)],
-        )
-        if u.shape != leaf.values.shape or np.iscomplexobj(u) or u is v or row == 1:
+        if len(claims.weights) < 2 or claims.weights[0].shape != leaf.values.shape:
             return False
-        ladder = comparer.ladder(self.probe.typical, 1.0)
-        estimate = comparer.compare(
-            Direction(leaf, slice(0, u.size), u), ladder
-        ).estimate
-        claimed = v @ claims.gradients[leaf.number][row]
-        return len(comparer.weights) > 1 and bool(
-            abs(claimed - estimate.value[1]) < tol.SAME_PRODUCT * abs(claimed)
-        )
+        u, v = claims.weights[:2]
+        claimed = v @ claims.gradients[leaf.number][0]
+        gap = abs(claimed - self.probe.measure(u).estimate.value[1])
+        if not gap < tol.SAME_PRODUCT * abs(claimed):
+            return False
+        right = self.probe.measure(v)
+        return not right.agrees(gap / tol.CAUSE_FIT**2 + tol.BLURRED * abs(claimed))[0]
 
     def _ignored_output(self) -> str:
         """Name an output whose own cotangent gives nothing, although it should."""
@@ -178,8 +185,20 @@ class Diagnosis(NamedTuple):
         return ""
 
 
-def _gradients(comparisons: Sequence[Comparison], row: int) -> tuple[np.ndarray, ...]:
-    """For each element tried: its index, both gradients, and the slack between them."""
+def _is_gradient(probe: LeafProbe, gradient: np.ndarray, row: int) -> bool:
+    """Whether `gradient` gives all the slopes that were measured for a leaf."""
+    return bool(probe.comparisons) and all(
+        agree(
+            (gradient[c.direction.elements] @ c.direction.values).real,
+            c.estimate.value[row],
+            c.slack[row],
+            c.tolerance[row],
+        )
+        for c in probe.comparisons
+    )
+
+
+def _sample(comparisons: Sequence[Comparison], row: int) -> Sample:
     sums: dict[int, Any] = {}
     for comparison in comparisons:
         # JAX's gradient of a complex element is d/dx - i d/dy.
@@ -192,4 +211,4 @@ def _gradients(comparisons: Sequence[Comparison], row: int) -> tuple[np.ndarray,
         start = comparison.direction.elements.start
         sums[start] = sums.get(start, 0) + np.array(parts)
     expected, actual, slack = np.array(list(sums.values())).T
-    return np.array(list(sums)), expected, actual, slack.real
+    return Sample(np.array(list(sums)), expected, actual, slack.real)

@@ -31,9 +31,8 @@ class Ladder(NamedTuple):
         spacings, most = tol.FINEST_STEP_NARROW
         finest = tol.FINEST_STEP if eps == tol.DOUBLE else min(spacings * eps, most)
         if loops and unit > 0 and eps <= tol.SINGLE:
-            return cls(
-                unit, max(unit, reach / 100) * tol.SOLVER_STEP, unit * finest, eps
-            )
+            largest = max(unit, reach / 100) * tol.SOLVER_STEP
+            return cls(unit, largest, unit * finest, eps)
         if unit == 0:
             return cls(reach, reach / 2, reach * finest * tol.ORIGIN_STEP, eps, True)
         return cls(unit, max(unit, reach) / 2, max(unit * finest, 1e-300), eps)
@@ -106,8 +105,22 @@ class Differences(NamedTuple):
 
     def estimate(self, steps: np.ndarray, ladder: Ladder) -> Estimate:
         """The derivative from the best window among `steps`."""
-        ups, downs, terms, level = self.sample(steps)
-        unit = ladder.unit
+        *samples, level = self.sample(steps)
+        whole, residuals = self._read(steps, ladder, level, *samples)
+        if (end := _steps_before_cancellation(residuals[:, 0])) is None:
+            return whole
+        coarse, _ = self._read(steps[:end], ladder, level, *(x[:end] for x in samples))
+        # Fine steps that resolve another slope have seen a real, narrow feature.
+        is_resolved = whole.error[0] < tol.RESOLVED * abs(whole.value[0])
+        differs = abs(whole.value[0] - coarse.value[0]) > tol.SAFETY * whole.error[0]
+        return whole if coarse.trouble[0] or (is_resolved and differs) else coarse
+
+    @staticmethod
+    def _read(
+        steps: np.ndarray, ladder: Ladder, level: np.ndarray, *samples: np.ndarray
+    ) -> tuple[Estimate, np.ndarray]:
+        """The estimate, and how far each window is from a smooth function."""
+        (ups, downs, terms), unit = samples, ladder.unit
         rises = np.abs(ups) + np.abs(downs)
         h, ratio = steps[:, None], steps[0] / steps[1]
         fourth = _extrapolate((ups - downs) / (2 * h), ratio**2)
@@ -148,7 +161,7 @@ class Differences(NamedTuple):
         chosen = best, np.arange(len(level))
         wide = np.argmin(np.abs(np.log(steps / (tol.WIDE_STEP * unit))))
         secant = np.nan_to_num(rises[wide] / steps[wide], posinf=0)
-        return Estimate(
+        estimate = Estimate(
             np.nan_to_num(values[chosen]),
             errors[chosen],
             np.nan_to_num(terms[2:][chosen], posinf=0),
@@ -159,6 +172,22 @@ class Differences(NamedTuple):
             values,
             errors,
         )
+        return estimate, np.where(usable, np.maximum(residuals, floors), np.inf)
+
+
+def _steps_before_cancellation(residuals: np.ndarray) -> int | None:
+    """Where to end a ladder whose errors fall and then grow again, if they do.
+
+    That is what a formula such as `(exp(x) - 1) / x` does beside its special case.
+    """
+    if len(residuals) < 6:
+        return None
+    runs = np.maximum.reduce([residuals[:-2], residuals[1:-1], residuals[2:]])
+    finer = np.maximum.accumulate(np.nan_to_num(residuals, posinf=0)[::-1])[::-1]
+    is_dip = finer[:-2] > tol.CANCELLATION * runs
+    if not is_dip.any():
+        return None
+    return int(np.argmin(np.where(is_dip, runs, np.inf))) + 5
 
 
 def _norms(squares: np.ndarray, vector: np.ndarray) -> np.ndarray:
@@ -198,7 +227,6 @@ def _is_kink(
     if len(places) < 4 or flat[-1]:
         return False
     tail, following = gaps[places[-4:]], places[-1] + 1
-    is_hidden = following == len(gaps) or 2 * tol.CLEAR * floors[following] > abs(
-        tail[-1]
-    )
+    limit = abs(tail[-1]) / (2 * tol.CLEAR)
+    is_hidden = following == len(gaps) or floors[following] > limit
     return bool(is_hidden and np.ptp(tail) < tol.KINK_SPREAD * np.abs(tail).max())

@@ -6,7 +6,7 @@ import numpy as np
 
 from chainrax.check._numeric import tolerances as tol
 from chainrax.check._numeric.claims import Direction
-from chainrax.check._numeric.compare import Comparer, Comparison
+from chainrax.check._numeric.compare import Comparer, Comparison, Objection, agree
 from chainrax.check._problem import FloatLeaf
 from chainrax.check._vectors import Vectors
 
@@ -53,7 +53,8 @@ class LeafProbe:
                 is_known = result.agrees().all() or confirmed >= tol.CONFIRMATIONS
                 if not (result.is_sharp and is_known):
                     result = comparer.compare(direction, ladder)
-                    confirmed += result.is_sharp and not result.agrees().all()
+                    is_fault = not (result.agrees() | result.fits_staircase).all()
+                    confirmed += result.is_sharp and is_fault
                 comparisons.append(result)
         return comparisons
 
@@ -113,6 +114,33 @@ class LeafProbe:
             else:
                 low, gap = middle, gap - left
         return low
+
+    def measure(self, vector: np.ndarray) -> Comparison:
+        """One comparison along a vector with elements of size 1."""
+        direction = Direction(self.leaf, slice(0, vector.size), vector)
+        return self.comparer.compare(direction, self.comparer.ladder(self.typical, 1.0))
+
+    def is_tie(self, objection: Objection, rng: np.random.Generator) -> bool:
+        """Whether the element is one of several equal ones that meet in a kink.
+
+        Moving one alone shows none in a median, but slopes then fail to add up.
+        """
+        element, row = objection.element, objection.row
+        is_kink = objection.comparison.estimate.trouble[row] == "kink"
+        if objection.reason != "mismatch" or element is None or is_kink:
+            return False
+        tied = self.leaf.values == self.leaf.values[element]
+        if tied.sum() < 3 or self.comparer.function.traits.loops:
+            return False
+        u, v = rng.normal(size=(2, tied.size)) * tied
+        a, b, both = (self.measure(x).estimate for x in (u, v, u + v))
+        size = abs(a.value[row]) + abs(b.value[row])
+        # At a kink the error is that of either side, and their mean is known better.
+        slack = sum(
+            tol.SAFETY * x.error[row] for x in (a, b, both) if x.trouble[row] != "kink"
+        )
+        total = a.value[row] + b.value[row]
+        return not agree(total, both.value[row], slack, tol.BLURRED * size)
 
     def slack_per_element(self) -> float:
         """How well finite differences know one element of this leaf's gradient."""

@@ -6,7 +6,12 @@ import numpy as np
 
 from chainrax._support.messages import first_line
 from chainrax.check._numeric import tolerances as tol
-from chainrax.check._numeric.claims import Direction, ReverseClaims, claims_of
+from chainrax.check._numeric.claims import (
+    Direction,
+    ReverseClaims,
+    claims_of,
+    rule_in_float64,
+)
 from chainrax.check._numeric.directions import LeafProbe
 from chainrax.check._problem import Primal, Problem
 from chainrax.check._report import Finding, number
@@ -56,13 +61,18 @@ def check_adjoint(
     primal: Primal,
     probes: Sequence[LeafProbe],
     rng: np.random.Generator,
-) -> Iterator[Finding]:
+) -> Iterator[Finding | str]:
     """Both modes must give the same derivative along a random direction."""
     comparer = probes[0].comparer
     own, reverse = comparer.claims, not isinstance(comparer.claims, ReverseClaims)
     try:
-        other = claims_of(problem, primal.outputs, own.weights, rng, reverse=reverse)
+        apply, seeds = (
+            (problem.pull, primal.outputs) if reverse else (problem.push, problem.point)
+        )
+        rule = rule_in_float64(apply, problem.point, seeds)
+        other = claims_of(rule, len(probes), own.weights, rng, reverse=reverse)
     except NotImplementedError:
+        yield "The other mode is not implemented here, so the two were not compared."
         return
     except Exception as error:
         yield Finding(

@@ -35,6 +35,7 @@ JUMP_SPREAD = 0.02  # How much a jump may vary over the five finest steps.
 KINK_SPREAD = 0.05  # How much a kink may vary over the last four clear windows.
 PLATEAU_WIDTH = 1e-3  # In units: a narrower one is a solver's stair [bisection].
 PLATEAU_SLOPE = 50  # A slope of so many roundings would have shown on it [rounding].
+CANCELLATION = 1e3  # Errors that grow so much at finer steps are no feature of f.
 
 # Agreement
 SAFETY = 5  # Error estimates are rough: numbers differ if this many of them apart.
@@ -42,6 +43,10 @@ LEAF_ROUNDINGS = 8  # Small elements inherit so many roundings of the largest on
 LEAF_ROUNDING_DOUBLE = 1e-13  # The same in float64, as a part of it [sharp_attention].
 COARSE_WINDOW = 1e-6  # A window this precise can overrule finer ones [naive_softplus].
 COARSE_WINDOW_SOLVER = 1e-3  # The same where a solver may be at work [bisection].
+STAIRCASE = 0.2  # The relative slack up to which coarse steps still show a trend.
+UNROLLED_SOLVER = 8  # So many comparisons may be a bisection written as a Python loop.
+CONSTANT_ROUNDINGS = 1e3  # Cancellation can magnify a constant's rounding so much.
+NEGLIGIBLE = 1e4  # In roundings of the largest leaf's slope: a zero [key bias].
 BLURRED = 0.02  # Agreement proves nothing if the slack is a larger part of the slope.
 ROUNDINGS = 30  # Relative limits rise to so many spacings in half precision.
 SATURATED = 1e-11  # A relative change of the value too small to show [saturated_tanh].
@@ -55,7 +60,19 @@ CONFIRMATIONS = 2  # After so many wrong elements, the others get only quick ste
 ELEMENT_SLACK = 50  # Slack of more tolerances of one element would hide its fault.
 ELEMENT_GAP = 3  # A gap of so many starts the search for that element [one_in_many].
 SAMPLE = 12  # The elements on which a cause is tested.
+CAUSE_FIT = 0.1  # A cause may leave only this part of the difference unexplained.
+SIMPLE_FACTOR = 1e-4  # One element shows a factor only if it is this near to n or 1/n.
 SAME_PRODUCT = 1e-5  # Two inner products this close are no coincidence.
+
+# Assumptions
+LOOSEST, TIGHTEST = 0.11, 1e-13  # The constants that can be a solver's tolerance.
+LOOSEST_STEP = 1.1e-3  # The same for an integrator, where they look like any other.
+NUDGE = 1e-6  # Changes a result through arithmetic, but hardly ever through a branch.
+TIGHTENINGS = 1e-5, 1e-2  # The second is for a solver that cannot reach the first.
+SOLVER_ERROR = 1e3  # In tolerances: what a tightened solver may leave in a derivative.
+SOLVER_ERROR_LIMIT = 1e-3  # But never more than this, so that a fault of 1% shows.
+PHASE_EFFECT = 1e-6  # A phase that changes the value by a smaller part does not count.
+MAX_PHASES = 1024  # Each vector costs two decompositions.
 
 # Cotangents
 OUTPUT_GROUPS = 6  # Outputs get cotangents of their own, in at most so many groups.

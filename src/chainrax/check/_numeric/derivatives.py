@@ -1,0 +1,81 @@
+"""The numerical part of a check: all leaves of one problem, at one point."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from chainrax.check._numeric.claims import claims_of, rule_in_float64
+from chainrax.check._numeric.compare import Comparer, Objection, first_objection
+from chainrax.check._numeric.diagnosis import Diagnosis
+from chainrax.check._numeric.directions import LeafProbe
+from chainrax.check._numeric.float64.function import InFloat64
+from chainrax.check._numeric.linearity import check_linearity
+from chainrax.check._problem import Options, Primal, Problem
+from chainrax.check._report import Finding
+from chainrax.check._vectors import Arrays, Vectors
+
+
+class Setup(NamedTuple):
+    """What is compared. Assumptions and special points replace some of its fields.
+
+    Attributes:
+        weights: One cotangent in each row.
+        directions: The user's own, if any, each with one vector for each leaf.
+        seeds: Cotangents or tangents of the types that the rule takes.
+    """
+
+    problem: Problem
+    primal: Primal
+    options: Options
+    weights: np.ndarray
+    directions: list[Vectors]
+    seeds: Vectors
+    function: InFloat64
+    rule: InFloat64
+
+
+def widen(
+    problem: Problem,
+    function: Callable[[Arrays], Arrays],
+    apply: Callable[[Arrays, Arrays], tuple[Arrays, Arrays]],
+    seeds: Vectors,
+) -> tuple[InFloat64, InFloat64]:
+    """The last two fields of a `Setup`."""
+    point = problem.point
+    return InFloat64(function, point), rule_in_float64(apply, point, seeds)
+
+
+class Outcome(NamedTuple):
+    """What the comparisons show. `objections` has one, or None, for each probe."""
+
+    comparer: Comparer
+    probes: list[LeafProbe]
+    objections: list[Objection | None]
+    findings: list[Finding]
+
+
+def compare_leaves(setup: Setup, rng: np.random.Generator) -> Outcome:
+    """Compare each leaf with finite differences, and say what is wrong with it."""
+    problem, primal, options = setup.problem, setup.primal, setup.options
+    leaves = problem.leaves
+    claims = claims_of(
+        setup.rule, len(leaves), setup.weights, rng, reverse=options.reverse
+    )
+    comparer = Comparer(
+        setup.function, claims, primal.outputs, options.rtol, options.atol
+    )
+    probes = [LeafProbe(comparer, leaf) for leaf in leaves]
+    for probe in probes:
+        probe.run(leaves, setup.directions, rng)
+    findings = list(check_linearity(problem, primal, probes, rng))
+    nonlinear = {finding.path for finding in findings}
+    everything = [comparison for probe in probes for comparison in probe.comparisons]
+    largest = max((c.resolved[0] * c.ladder.unit for c in everything), default=0.0)
+    objections = [first_objection(comparer, p.comparisons, largest) for p in probes]
+    for probe, objection in zip(probes, objections, strict=True):
+        if objection and probe.leaf.path not in nonlinear:
+            if probe.is_tie(objection, rng):
+                objection = objection._replace(reason="kink")
+            findings.append(Diagnosis(probe, probes, primal, rng).finding(objection))
+    return Outcome(comparer, probes, objections, findings)

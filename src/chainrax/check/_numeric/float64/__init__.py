@@ -1,0 +1,1 @@
+"""Rerunning a function, traced as the user gave it, in double precision."""
