@@ -209,7 +209,7 @@ def test_an_overflow_in_the_users_precision():
     assert kinds(cr.check_rrule(g, jnp.float16(30_000))) == ["overflow"]
 
 
-def test_faults_that_lowering_forgives():
+def test_faults_that_jax_never_sees():
     f = cr.custom_rule(lambda x, n: x * n)
     f.def_rrule(lambda x, n: (f(x, n), lambda dy: (dy * n, dy * x)))
     assert [(x.kind, x.path) for x in cr.check_rrule(f, 1.0, 2).findings] == [
@@ -217,3 +217,17 @@ def test_faults_that_lowering_forgives():
     ]
     wrong = sine(right, lambda p, t: (jnp.cos(p[0]), t[0] * jnp.cos(p[0])))
     assert kinds(cr.check_frule(wrong, X)) == ["value"]
+
+
+def test_a_selective_rule_gets_the_check_of_constants():
+    f = cr.custom_rule(lambda x, n: x * n)
+    f.def_rrule(
+        lambda x, n: (x * n, lambda dy, wanted: (dy * n, dy * x)), selective=True
+    )
+    assert kinds(cr.check_rrule(f, 2.0, 3)) == ["constant"]
+
+
+def test_only_a_failure_of_a_whole_loss_points_to_the_audit():
+    wrong = _rule(jnp.sin, lambda x, dy: (dy,))
+    assert "cr.audit(f, *args)" in str(cr.check_rrule(lambda x: wrong(x).sum(), X))
+    assert "audit" not in str(cr.check_rrule(wrong, X))

@@ -136,3 +136,31 @@ def test_a_solver_that_a_step_keeps_from_converging_does_not_hang():
         cr.check_rrule(_rule(solve, lambda a, g: (-g,)), jnp.array(0.95)).status
         == "fail"
     )
+
+
+def test_the_function_is_checked_at_its_own_dtype():
+    """Traced with doubles, the cut would move and the wrong series go unused."""
+
+    def pullback(x, dy):
+        cut = jnp.finfo(x.dtype).eps ** 0.25
+        return (dy * jnp.where(x < cut, -x / 6, (jnp.cos(x) - jnp.sin(x) / x) / x),)
+
+    sinc = _rule(lambda x: jnp.sin(x) / x, pullback)
+    assert cr.check_rrule(sinc, jnp.float32(0.01)).status == "fail"
+
+
+@pytest.mark.parametrize(("leak", "status"), [(0.0, "pass"), (1e-3, "fail")])
+def test_a_leaf_whose_true_gradient_is_zero(leak, status):
+    q, k = np.random.default_rng(0).standard_normal((2, 4, 3), "f4")
+
+    def attend(bias):
+        return jax.nn.softmax(q @ (k + bias).T)
+
+    f = _rule(attend, lambda b, dy: (jax.vjp(attend, b)[1](dy)[0] + leak * dy[0, 0],))
+    assert cr.check_rrule(f, jnp.zeros(3)).status == status
+
+
+def test_no_cause_is_given_where_one_number_fits_many():
+    f = _rule(jnp.sin, lambda x, dy: (dy * jnp.cos(2 * x),))
+    (finding,) = cr.check_rrule(f, 0.4).findings
+    assert "factor" not in finding.message
