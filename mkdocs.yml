@@ -22,6 +22,7 @@ nav:
   - index.md
   - rules.md
   - checker.md
+  - explain.md
   - interpolation.md
   - layers.md
   - regularizers.md

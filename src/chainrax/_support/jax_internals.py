@@ -5,7 +5,7 @@ When a new JAX breaks chainrax, this is the file to open.
 
 import functools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import jax
 import numpy as np
@@ -289,14 +289,67 @@ def operation_name(eqn: Equation) -> str:
     return str(eqn.primitive.name)
 
 
-def source_line(eqn: Equation) -> str:
-    """The file, line and function of the user's code that made the equation."""
-    return source_info_util.summarize(eqn.source_info)
+class Frame(NamedTuple):
+    """One call in the Python stack."""
+
+    file: str
+    line: int
+    function: str
 
 
-def hide_from_source_lines(folder: str) -> None:
-    """Make JAX attribute the operations of a library's code to its caller."""
-    source_info_util.register_exclusion(folder)
+def frames(eqn: Equation) -> list[Frame]:
+    """The stack that made the equation, innermost first, up to the enclosing jaxpr."""
+    traceback = eqn.source_info.traceback
+    stack = traceback.frames if traceback else ()
+    return [Frame(f.file_name, f.line_num, f.function_name) for f in stack]
+
+
+def definition(eqn: Equation) -> Frame:
+    """Where the function of an equation that has a rule is defined."""
+    info = _parts(eqn.params["call_jaxpr"])[0].debug_info
+    return Frame(info.func_filename or "", info.func_lineno or 0, info.func_name)
+
+
+def named_scopes(eqn: Equation) -> list[str]:
+    """The `jax.named_scope`s around the equation, up to the enclosing jaxpr."""
+    stack = eqn.source_info.name_stack.stack
+    return [entry.name for entry in stack if type(entry).__name__ == "Scope"]
+
+
+def keeping_pullback_lines(eqn: Equation) -> Mapping[str, Any]:
+    """A rule's parameters, with which its pullback's equations name their own lines.
+
+    Before JAX 0.12, those of a `custom_vjp` all name the line that called the function.
+    """
+    if "bwd" not in eqn.params or jax.__version_info__ >= (0, 12):
+        return eqn.params
+    original = eqn.params["bwd"]
+
+    def backward(*operands: Any) -> Any:
+        with source_info_util.user_context(None):  # This makes a copy to change.
+            source_info_util.current().traceback = None
+            return original.call_wrapped(*operands)
+
+    wrapped = linear_util.wrap_init(backward, debug_info=original.debug_info)
+    return {**eqn.params, "bwd": wrapped}
+
+
+def uses_refs(equations: Iterable[Equation]) -> bool:
+    """Whether an equation, or one inside it, takes a mutable `jax.Ref`."""
+    return any(
+        any(isinstance(atom.aval, jax.ref.AbstractRef) for atom in eqn.invars)
+        or uses_refs(inner_equations(eqn))
+        for eqn in equations
+    )
+
+
+def scan_operands(eqn: Equation, operands: Sequence[T]) -> list[list[T]]:
+    """A scan's operands in three groups: constants, first carry, and scanned arrays."""
+    if "ft_in" in eqn.params:
+        return list(map(list, eqn.params["ft_in"].update(operands).unpack()))
+    start = eqn.params["num_consts"]
+    stop = start + eqn.params["num_carry"]
+    return [list(operands[:start]), list(operands[start:stop]), list(operands[stop:])]
 
 
 def varying_axes(avals: Iterable[Aval]) -> MeshAxes:

@@ -127,3 +127,36 @@ def test_a_backward_pass_that_raises_is_located():
     misshapen.defvjp(lambda x: (x, None), lambda _, dy: (dy[None],))
     with pytest.raises(ValueError, match="backward pass of misshapen at"):
         cr.explain(misshapen, jnp.ones(2))
+
+
+def test_a_stock_rule_in_a_scan_is_listed_for_each_turn():
+    @jax.custom_vjp
+    def stock(x):
+        return -x
+
+    stock.defvjp(lambda x: (-x, None), lambda _, dy: (-dy,))
+    report = cr.explain(
+        lambda xs: jax.lax.map(lambda x: double(stock(x)), xs), jnp.ones(2)
+    )
+    assert [step.rule for step in report.steps] == ["double", "stock"] * 2
+
+
+def test_what_the_function_prints_is_printed_once(capsys):
+    def f(x):
+        jax.debug.print("forward")
+        return jnp.sqrt(cr.show_gradient(x, "x")) * 0
+
+    assert kinds(cr.explain(f, 0.0)) == ["nonfinite"]
+    assert capsys.readouterr().out == "forward\nx: float32[], norm nan: nan\n"
+
+
+def test_a_donated_argument_survives():
+    x = jnp.ones(2)
+    cr.explain(jax.jit(lambda x: 2 * x, donate_argnums=0), x)
+    assert x.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("transform", [jax.jit, jax.vmap])
+def test_explain_refuses_to_run_under_a_transform(transform):
+    with pytest.raises(TypeError, match="Call it outside"):
+        transform(lambda x: cr.explain(jnp.sin, x))(jnp.ones(2))

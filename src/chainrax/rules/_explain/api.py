@@ -1,112 +1,53 @@
-"""`explain`: run a backward pass, and say what happened in it."""
+"""`explain`: run a backward pass, and say what happened in it.
 
+JAX's own pass gives the gradients. A replay, one operation at a time, gives the causes.
+"""
+
+import contextlib
 import functools
-import math
-from collections.abc import Callable, Sequence
+import io
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.custom_derivatives import SymbolicZero
+import numpy as np
 
-from chainrax._support.jax_internals import NEEDS_VALUES, operation_name
-from chainrax._support.leaves import FloatFunction, is_differentiable, replaced, split
+from chainrax._support.jax_internals import (
+    NEEDS_VALUES,
+    Jaxpr,
+    is_staging,
+    is_tracer,
+    uses_refs,
+)
+from chainrax._support.leaves import FloatFunction, PyTree, is_array, is_differentiable
 from chainrax._support.messages import name_of
 from chainrax._support.paths import leaf_paths
 from chainrax._support.validation import require_function
 from chainrax.rules import _settings
 from chainrax.rules._differentiate import require_floats
-from chainrax.rules._explain import tape
-from chainrax.rules._explain.report import Cotangent, Explanation, Remark, Step
-from chainrax.rules._lowering.call import Call, Output
-from chainrax.rules._lowering.linear_primitive import LinearMap
-
-_TAP = "chainrax_tap"
-
-
-class _Recorder:
-    """Collects the cotangents that enter and leave each rule."""
-
-    def __init__(self) -> None:
-        self.steps: list[Step] = []
-        self.remarks: list[Remark] = []
-        self.own: set[str] = {_TAP}
-
-    def cast(self, rule: str, path: str, found: Any, expected: Any) -> None:
-        message = (
-            f"The precision changes in the rule of {rule}: its tangent for {path} is "
-            f"{found}, and was cast to {expected}."
-        )
-        self.remarks.append(Remark("precision", message))
-
-    def watch(
-        self, call: Call, run: Callable[[list[Any]], Output], operands: list[Any]
-    ) -> Output:
-        self.own.add(call.name)
-        waiting: list[Step] = []
-
-        def enter(cotangents: list[Cotangent]) -> None:
-            self.steps.append(Step(call.name, cotangents))
-            waiting.append(self.steps[-1])
-
-        def leave(cotangents: list[Cotangent]) -> None:
-            if waiting:
-                waiting.pop(0).returned = cotangents
-
-        arguments = call.arguments(operands)
-        paths = leaf_paths(arguments.args, "args") + leaf_paths(arguments.options)
-        # Rules that a rule calls for its value are part of that one step.
-        with _settings.observer(None):
-            output = run(_tap(operands, call.inputs.pick(paths), leave))
-        paths = output.rest.pick(leaf_paths(output.value(), "output"))
-        return Output(_tap(output.arrays, paths, enter), output.rest)
-
-
-def _tap(
-    values: list[Any], paths: list[str], record: Callable[[list[Cotangent]], None]
-) -> list[Any]:
-    """The identity, which reports the cotangents of the values that have paths."""
-    floats, skeleton = split(values[: len(paths)], is_differentiable)
-    names = skeleton.pick(paths)
-
-    def chainrax_tap(*floats: Any) -> tuple[Any, ...]:
-        return floats
-
-    tap = jax.custom_jvp(chainrax_tap)
-
-    def pull(_: Any, cotangents: Sequence[Any], *, moving: list[str]) -> list[Any]:
-        def report(used: dict[str, Any]) -> None:
-            record([Cotangent.of(name, used[name]) for name in moving if name in used])
-
-        pairs = zip(moving, cotangents, strict=True)
-        used = {name: ct for name, ct in pairs if ct is not None}
-        jax.debug.callback(report, used, ordered=False)
-        jax.effects_barrier()
-        return list(cotangents)
-
-    def jvp(primals: Any, tangents: Any) -> Any:
-        moving = [i for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)]
-        parts = [tangents[index] for index in moving]
-        watched = LinearMap(
-            _TAP,
-            lambda _, parts: list(parts),
-            functools.partial(pull, moving=[names[index] for index in moving]),
-            0,
-            tuple(map(jax.typeof, parts)),
-        )
-        return primals, tuple(replaced(tangents, moving, watched(*parts)))
-
-    tap.defjvp(jvp, symbolic_zeros=True)
-    return skeleton.fill(tap(*floats)) + values[len(paths) :]
+from chainrax.rules._explain import nonfinite, precision, zeros
+from chainrax.rules._explain.place import Place
+from chainrax.rules._explain.replay import Replay
+from chainrax.rules._explain.report import Cotangent, Explanation, Remark
+from chainrax.rules._explain.steps import Recorder
 
 
 def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
     """Run the backward pass of `f` and describe it. Print the result.
 
-    It lists the hand-written rules in the order in which they ran, with their
-    cotangents, and the gradient of each float leaf. It points at the first NaN or
-    infinity, at changes of precision, and at where the gradient becomes all zeros.
-    A value that is not a scalar gets a cotangent of ones. Call it outside `jit`.
+    It names the operation, the line and the turn of the loop that make the first NaN
+    or infinity to reach the value or the gradient, also inside `jit`, `checkpoint`,
+    `cond` and `scan`. It points at changes of precision, and at where the gradient
+    becomes all zeros. It lists the hand-written rules in the order in which they ran,
+    with their cotangents, and the gradient of each float leaf.
+
+    Parts of `f` run several times. Call it outside `jit`.
+
+    Args:
+        f: Any JAX function. A value that is not a scalar gets a cotangent of ones.
+        *args: Any pytrees. Their float leaves are differentiated.
+        **kwargs: Passed to `f`, and not differentiated.
 
     Examples:
         >>> import jax.numpy as jnp, chainrax as cr
@@ -116,93 +57,161 @@ def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
     """
     require_function("explain", f, "explain(f, *args)")
     name = name_of(f)
+    if is_staging() or any(map(is_tracer, jax.tree.leaves(args))):
+        raise TypeError(
+            f"explain of {name} needs concrete arrays, but was called inside jit, vmap "
+            "or a loop. Call it outside, on the whole function: it looks inside."
+        )
     require_floats(f"explain of {name}", args, "args")
-    flat = FloatFunction(functools.partial(f, **kwargs), args)
-    floats = list(map(jnp.asarray, flat.point))
-    paths = flat.inputs.pick(leaf_paths(args, "args"))
-    recorder = _Recorder()
-    with _settings.observer(recorder):
-        try:
-            closed = jax.make_jaxpr(flat)(floats)
-        except NEEDS_VALUES:
-            outputs, pull = jax.vjp(flat, floats)
-            (gradients,) = pull(list(map(jnp.ones_like, outputs)))
-        else:
-            gradients = _sweep_back(closed, floats, recorder)
-    jax.effects_barrier()
-    leaves = list(map(Cotangent.of, paths, gradients))
-    findings = _conclude(recorder, leaves, dict(zip(paths, floats, strict=True)))
-    return Explanation(name, recorder.steps, leaves, findings)
-
-
-def _sweep_back(closed: Any, floats: list[Any], recorder: _Recorder) -> list[Any]:
-    inputs = [tape.Node(value, active=True) for value in floats]
-    operations: list[tape.Operation] = []
-    for output in tape.run_forward(closed, inputs, operations):
-        output.receive(jnp.ones_like(output.value))
-    for operation in reversed(operations):
-        try:
-            pulled = tape.pull_back(operation)
-        except Exception as error:
-            error.add_note(
-                f"explain: raised in the backward pass of {operation.label}."
-            )
-            raise
-        if not pulled:
-            continue
-        for node, cotangent in pulled:
-            node.receive(cotangent)
-        cotangents = [cotangent for _, cotangent in pulled]
-        recorder.remarks += tape.judge(operation, cotangents)
-        recorder.remarks += tape.precision_changes(operation.eqn, operation.label)
-        name = operation_name(operation.eqn)
-        if (
-            operation.eqn.primitive.name == "custom_vjp_call"
-            and name not in recorder.own
-        ):
-            received = [
-                n.cotangent for n in operation.outputs if n.cotangent is not None
+    recorder = Recorder()
+    with _settings.observer(recorder), jax.debug_nans(False), jax.debug_infs(False):
+        flat, jaxpr, notes = _trace(functools.partial(f, **kwargs), args)
+        paths = flat.inputs.pick(leaf_paths(args, "args"))
+        point = dict(zip(paths, map(jnp.asarray, flat.point), strict=True))
+        replays = None if jaxpr is None else _Replays(jaxpr, point)
+        values, gradients = _differentiate(flat, list(point.values()), replays)
+        steps, tape, faults = recorder.take_steps(), None, []
+        if replays:
+            with _silence():
+                first = replays.run(recorder.after_pullback)
+                steps = steps if first.errors else recorder.take_steps()
+                tape, faults = first.tape, replays.locate(first, values, gradients)
+            notes += [
+                f"The backward pass of {place.describe()} could not be replayed."
+                for place, _ in first.errors[:1]
             ]
-            recorder.steps.append(
-                Step(
-                    name,
-                    [Cotangent.of("output", cotangent) for cotangent in received],
-                    [Cotangent.of("input", cotangent) for cotangent in cotangents],
-                )
-            )
-    gradients = [
-        jnp.zeros_like(n.value) if n.cotangent is None else n.cotangent for n in inputs
-    ]
-    values = [node.value for node in operations[-1].outputs] if operations else []
-    if not tape.is_finite(gradients + values) and (
-        fault := tape.first_forward_fault(operations)
-    ):
-        recorder.remarks.insert(0, fault)
-    return gradients
-
-
-def _conclude(
-    recorder: _Recorder, leaves: list[Cotangent], inputs: dict[str, Any]
-) -> list[Remark]:
-    """The remarks that matter, given how the gradients came out."""
-    remarks = list(dict.fromkeys(recorder.remarks))
-
-    def of_kind(kind: str) -> list[Remark]:
-        return [remark for remark in remarks if remark.kind == kind]
-
-    nonfinite_paths = [leaf.path for leaf in leaves if not math.isfinite(leaf.norm)]
-    nonfinite = [
-        Remark("nonfinite", f"{path} holds a NaN or an infinity from the start.")
-        for path, value in inputs.items()
-        if nonfinite_paths and not tape.is_finite([value])
-    ][:1] + of_kind("nonfinite")[: 2 if nonfinite_paths else 1]
-    if nonfinite_paths and not nonfinite:
-        message = f"The gradient of {nonfinite_paths[0]} holds a NaN or an infinity."
-        nonfinite = [Remark("nonfinite", message)]
+    leaves = list(map(Cotangent.of, paths, gradients))
     dead = [leaf.path for leaf in leaves if leaf.norm == 0 and 0 not in leaf.shape]
-    # A penalty on the weights can hide a dead relu from the leaves.
-    zero = [r for r in of_kind("zero") if dead or r.is_dead_relu]
-    if dead and not zero:
-        message = f"The gradient is all zeros for {', '.join(dead)}."
-        zero = [Remark("zero", message)]
-    return nonfinite + of_kind("precision") + zero
+    findings = [
+        *(faults or _symptoms(point, values, gradients)),
+        *recorder.casts,
+        *(precision.remarks(tape) if tape else ()),
+        *zeros.remarks(tape, dead),
+    ]
+    return Explanation(name, steps, leaves, list(dict.fromkeys(findings)), tuple(notes))
+
+
+def _trace(
+    f: Callable[..., PyTree], args: Sequence[PyTree]
+) -> tuple[FloatFunction, Jaxpr | None, list[str]]:
+    """The function of its floats, its jaxpr if that can be replayed, and any notes."""
+
+    def attempt(flat: FloatFunction) -> Jaxpr:
+        return jax.make_jaxpr(flat)(list(map(jnp.asarray, flat.point)))
+
+    flat, notes = FloatFunction(f, args), []
+    try:
+        try:
+            jaxpr = attempt(flat)
+        except Exception:
+            moving = _all_but_settings(args)
+            pairs = zip(leaf_paths(args, "args"), moving, strict=True)
+            held = flat.inputs.pick([None if moves else path for path, moves in pairs])
+            if not any(held):
+                raise
+            names = ", ".join(filter(None, held))
+            notes.append(f"These Python floats were held fixed, as settings: {names}.")
+            flat = FloatFunction(f, args, moving)
+            jaxpr = attempt(flat)
+    except NEEDS_VALUES:
+        obstacle = "needs the values of its arrays in Python, so it cannot be traced"
+    else:
+        if not uses_refs(jaxpr.eqns):
+            return flat, jaxpr, notes
+        obstacle = "uses a mutable Ref, so it cannot be replayed"
+    return flat, None, [*notes, f"No line is named: the function {obstacle}."]
+
+
+def _all_but_settings(args: Sequence[PyTree]) -> list[bool]:
+    """Flags for the float leaves, but for Python floats that are a model's fields."""
+    pairs = jax.tree.leaves_with_path(tuple(args))
+    has_weights = any(is_array(x) and is_differentiable(x) for _, x in pairs)
+    return [
+        is_differentiable(leaf)
+        and not (
+            has_weights
+            and not is_array(leaf)
+            and isinstance(keys[-1], jax.tree_util.GetAttrKey)
+        )
+        for keys, leaf in pairs
+    ]
+
+
+class _Replays:
+    """Replays of one function, each of which opens more of what the last blamed."""
+
+    def __init__(self, jaxpr: Jaxpr, point: dict[str, jax.Array]) -> None:
+        self._jaxpr, self._point = jaxpr, point
+        self._opened: set[Place] = set()
+        self._compiled: dict[Hashable, Any] = {}
+        self._fill_zeros = False
+
+    def run(self, after_pullback: Callable[..., None] | None = None) -> Replay:
+        """Replay both passes."""
+        replay = Replay(self._opened, self._compiled)
+        replay.forward(self._jaxpr, self._point)
+        replay.backward(self._fill_zeros, after_pullback)
+        return replay
+
+    def locate(
+        self, replay: Replay, values: list[jax.Array], gradients: list[jax.Array]
+    ) -> list[Remark]:
+        """The findings about what is not finite in the real values and gradients."""
+        while True:
+            tape = replay.tape
+            of_value = nonfinite.find_fault(tape, tape.results, values)
+            replayed = [node.cotangent for node in tape.arguments]
+            of_gradient = nonfinite.find_fault(tape, replayed, gradients)
+            makers = [op for f in (of_value, of_gradient) if f for op in f.makers()]
+            closed = {op.place for op in makers if op.is_closed} - self._opened
+            is_missed = not (of_gradient or all(map(_is_finite, gradients)))
+            if not closed and (self._fill_zeros or not is_missed):
+                return list(nonfinite.remarks(of_value, of_gradient))
+            self._opened |= closed
+            self._fill_zeros |= is_missed
+            replay = self.run()
+
+
+def _differentiate(
+    flat: FloatFunction, floats: list[jax.Array], replays: _Replays | None
+) -> tuple[list[jax.Array], list[jax.Array]]:
+    """The value and the gradients, as `jax.grad` gives them."""
+    try:
+        # The function may donate what it is given.
+        values, pull = jax.vjp(flat, list(map(jnp.copy, floats)))
+        return values, pull(list(map(jnp.ones_like, values)))[0]
+    except Exception as error:
+        with _silence(), contextlib.suppress(Exception):
+            for place, again in replays.run().errors if replays else ():
+                if type(again) is type(error):
+                    where = place.describe()
+                    error.add_note(f"explain: raised in the backward pass of {where}.")
+                    break
+        raise
+
+
+@contextlib.contextmanager
+def _silence() -> Iterator[None]:
+    """What the function prints has been printed once, with the true values."""
+    jax.effects_barrier()
+    with contextlib.redirect_stdout(io.StringIO()):
+        yield
+        jax.effects_barrier()
+
+
+def _is_finite(array: jax.Array) -> bool:
+    return bool(np.isfinite(np.asarray(array)).all())
+
+
+def _symptoms(
+    point: dict[str, jax.Array], values: list[jax.Array], gradients: list[jax.Array]
+) -> Iterator[Remark]:
+    """What is not finite, for when the cause could not be found."""
+    outcomes = [("The value", value) for value in values]
+    outcomes += zip((f"The gradient of {p}" for p in point), gradients, strict=True)
+    bad = [name for name, array in outcomes if not _is_finite(array)]
+    inputs = [path for path, array in point.items() if bad and not _is_finite(array)]
+    for path in inputs[:1]:
+        yield Remark("nonfinite", f"{path} holds a NaN or an infinity from the start.")
+    for name in bad[:1]:
+        yield Remark("nonfinite", f"{name} holds a NaN or an infinity.")

@@ -47,7 +47,6 @@ class Remark:
 
     kind: str
     message: str
-    is_dead_relu: bool = dataclasses.field(default=False, repr=False)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -60,6 +59,7 @@ class Explanation:
         gradients: The gradient of each float leaf of the arguments.
         findings: The first NaN or infinity, changes of precision, and where the
             gradient became all zeros.
+        notes: What was left out, and why.
 
     Examples:
         >>> import jax.numpy as jnp, chainrax as cr
@@ -72,6 +72,7 @@ class Explanation:
     steps: list[Step]
     gradients: list[Cotangent]
     findings: list[Remark]
+    notes: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
         lines = [f"Backward pass of {self.name}", "", "Hand-written rules, in order:"]
@@ -84,4 +85,6 @@ class Explanation:
         lines += ["", "Gradients:", *(f"  {leaf}" for leaf in self.gradients)]
         if self.findings:
             lines += ["", "Findings:", *(f"  - {f.message}" for f in self.findings)]
+        if self.notes:
+            lines += ["", "Notes:", *(f"  - {note}" for note in self.notes)]
         return "\n".join(lines)

@@ -1,170 +1,144 @@
-"""A backward pass run one operation at a time, to blame the one at fault."""
+"""The record of a replay: every value, and the operations between the values."""
 
-import os
-from collections.abc import Iterator, Sequence
-from importlib import resources
-from typing import Any, NamedTuple
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from chainrax._support.jax_internals import (
-    Equation,
-    Jaxpr,
-    bind,
-    hide_from_source_lines,
-    inner_equations,
-    interpret,
-    operation_name,
-    source_line,
-)
-from chainrax._support.leaves import is_differentiable, replaced
-from chainrax._support.messages import describe
-from chainrax.rules._explain.report import Remark
+from chainrax._support.leaves import is_inexact
+from chainrax.rules._explain.place import Place
 
-# An operation inside a layer is then blamed on the user's line that called it.
-hide_from_source_lines(f"{resources.files('chainrax')}{os.sep}")
+Run: TypeAlias = Callable[[Sequence[jax.Array]], Sequence[jax.Array]]
+Pull: TypeAlias = Callable[
+    [Sequence[jax.Array], Sequence[jax.Array | None], tuple[bool, ...]],
+    Sequence[jax.Array | None],
+]
+"""Takes an operation's inputs, its outputs' cotangents, and which inputs vary.
+
+It returns a cotangent for each input. None is a zero that makes no NaN of an infinity.
+"""
 
 
+@dataclasses.dataclass(eq=False)
 class Node:
-    """A value of the forward pass, and what has been pulled back to it."""
+    """A value of either pass.
 
-    def __init__(self, value: Any, *, active: bool = False) -> None:
-        self.value, self.active = value, active
-        self.cotangent: Any = None
+    Attributes:
+        varies: Whether it depends on the arguments in a way that has a derivative.
+        path: For a leaf of the arguments, its path.
+        users: The operations that take it.
+        cotangent: All that has been pulled back to it.
+    """
 
-    def receive(self, cotangent: Any) -> None:
-        """Add to the cotangent."""
-        old = self.cotangent
-        self.cotangent = cotangent if old is None else old + cotangent
+    value: Any
+    varies: bool = False
+    path: str | None = None
+    users: "list[Operation]" = dataclasses.field(default_factory=list)
+    cotangent: "Node | None" = None
+
+    @property
+    def floats(self) -> np.ndarray:
+        """The value on the host, or a zero if it is not of a float type."""
+        return np.asarray(self.value) if is_inexact(self.value) else np.zeros(())
+
+    @functools.cached_property
+    def is_finite(self) -> bool:
+        """Whether it holds no NaN and no infinity."""
+        return bool(np.isfinite(self.floats).all())
+
+    @functools.cached_property
+    def is_zero(self) -> bool:
+        """Whether it is all zeros."""
+        return not self.floats.any()
 
 
-class Operation(NamedTuple):
-    """An equation that has run. `label` names it and its line in the user's code."""
+@dataclasses.dataclass(eq=False)
+class Operation:
+    """A computation that has run, and can run again on other inputs.
 
-    eqn: Equation
-    label: str
+    Attributes:
+        number: How many operations ran before it.
+        is_closed: Whether it stands for a loop, a turn or a rule that could be opened.
+        derivative_of: If it is the pullback of one call as a whole, that call. Its
+            inputs are then the call's, followed by the cotangents.
+    """
+
+    number: int
+    place: Place
+    run: Run
     inputs: list[Node]
     outputs: list[Node]
+    is_backward: bool
+    is_closed: bool = False
+    derivative_of: "Call | None" = None
 
 
-def run_forward(
-    closed: Jaxpr, inputs: Sequence[Node], tape: list[Operation], caller: Any = None
-) -> list[Node]:
-    """Evaluate a jaxpr, opening up jitted calls, and record every operation."""
+@dataclasses.dataclass(eq=False)
+class Call:
+    """A part of the forward pass that is differentiated in one piece.
 
-    def step(eqn: Equation, operands: list[Node]) -> list[Node]:
-        if eqn.primitive.name == "jit":
-            return run_forward(eqn.params["jaxpr"], operands, tape, caller or eqn)
-        active = any(node.active for node in operands)
-        results = [
-            Node(value, active=active and is_differentiable(value))
-            for value in bind(eqn, [node.value for node in operands])
-        ]
-        tape.append(Operation(eqn, _label(eqn, caller), operands, results))
-        return results
+    Attributes:
+        received: The cotangent of each output, once the backward pass has been here.
+        pulled: The cotangent that it gave to each input.
+    """
 
-    return interpret(closed, inputs, step, lambda value, _: Node(value))
-
-
-def _label(eqn: Equation, caller: Any) -> str:
-    name = operation_name(eqn)
-    if caller is not None and caller.params["name"] != name:
-        name += f" in {caller.params['name']}"
-    eqn = caller or eqn
-    places = [str(eqn.source_info.name_stack), source_line(eqn)]
-    return f"{name} at {', '.join(filter(None, places))}"
+    place: Place
+    pull: Pull
+    inputs: list[Node]
+    outputs: list[Node]
+    is_closed: bool = False
+    received: list[Node] = dataclasses.field(default_factory=list)
+    pulled: list[Node | None] = dataclasses.field(default_factory=list)
 
 
-def pull_back(operation: Operation) -> list[tuple[Node, Any]]:
-    """The cotangent that one operation gives to each of its active inputs."""
-    moving = [i for i, node in enumerate(operation.inputs) if node.active]
-    reached = [
-        i for i, node in enumerate(operation.outputs) if node.cotangent is not None
-    ]
-    if not moving or not reached:
-        return []
+class Tape:
+    """What a replay has done so far.
 
-    def apply(*values: Any) -> list[Any]:
-        inputs = [node.value for node in operation.inputs]
-        results = bind(operation.eqn, replaced(inputs, moving, values))
-        return [results[index] for index in reached]
+    Attributes:
+        operations: Of both passes, in the order in which they ran.
+        calls: What the backward pass goes through, in the order of the forward pass.
+        given: The values that no operation made: arguments and constants.
+        results: The float leaves of the function's value.
+        is_backward: Whether the backward pass has begun.
+    """
 
-    nodes = [operation.inputs[index] for index in moving]
-    _, pull = jax.vjp(apply, *(node.value for node in nodes))
-    cotangents = pull([operation.outputs[index].cotangent for index in reached])
-    return list(zip(nodes, cotangents, strict=True))
+    def __init__(self) -> None:
+        self.operations: list[Operation] = []
+        self.calls: list[Call] = []
+        self.given: list[Node] = []
+        self.results: list[Node] = []
+        self.is_backward = False
 
+    @property
+    def arguments(self) -> list[Node]:
+        """The float leaves of the arguments."""
+        return [node for node in self.given if node.path]
 
-def is_finite(values: Sequence[Any]) -> bool:
-    """Whether the floats among `values` hold no NaN and no infinity."""
-    return all(bool(jnp.isfinite(x).all()) for x in values if is_differentiable(x))
+    def give(self, value: Any, path: str | None = None) -> Node:
+        """Add a constant, or with its path an argument."""
+        self.given.append(Node(value, varies=path is not None, path=path))
+        return self.given[-1]
 
-
-def _nonfinite_kind(values: Sequence[Any]) -> str:
-    has_nan = any(jnp.isnan(x).any() for x in values if is_differentiable(x))
-    return "NaN" if has_nan else "infinity"
-
-
-def first_forward_fault(tape: Sequence[Operation]) -> Remark | None:
-    """The first operation that makes a NaN or an infinity of finite inputs."""
-    for operation in tape:
-        outputs = [node.value for node in operation.outputs]
-        inputs = [node.value for node in operation.inputs]
-        if not is_finite(outputs) and is_finite(inputs):
-            return Remark(
-                "nonfinite",
-                f"The forward pass gets its first {_nonfinite_kind(outputs)} from "
-                f"{operation.label}.",
-            )
-    return None
-
-
-def judge(operation: Operation, pulled: Sequence[Any]) -> Iterator[Remark]:
-    """What is wrong with the cotangents that one operation gave."""
-    received = [n.cotangent for n in operation.outputs if n.cotangent is not None]
-    if not is_finite(pulled) and is_finite(received):
-        yield Remark(
-            "nonfinite",
-            f"The first {_nonfinite_kind(pulled)} of the backward pass comes from "
-            f"{operation.label}: its cotangent was finite, but its derivative is not.",
+    def record(
+        self,
+        place: Place,
+        run: Run,
+        inputs: Sequence[Node],
+        values: Sequence[jax.Array] | None = None,
+        **details: Any,
+    ) -> list[Node]:
+        """Add an operation. It is run, unless its `values` are known."""
+        if values is None:
+            values = run([node.value for node in inputs])
+        outputs = [Node(value) for value in values]
+        number = len(self.operations)
+        operation = Operation(
+            number, place, run, list(inputs), outputs, self.is_backward, **details
         )
-    elif operation.eqn.primitive.name == "stop_gradient":
-        yield Remark(
-            "zero",
-            f"The gradient is cut on purpose by {operation.label}: a frozen layer, or "
-            "ignore_derivatives.",
-        )
-    elif any(map(np.any, received)) and not any(map(np.any, pulled)):
-        is_relu = operation_name(operation.eqn) in ("relu", "max")
-        inputs = ", ".join(describe(np.asarray(ct)) for ct in pulled)
-        cause = "It is a dead relu: no input is positive" if is_relu else "It is flat"
-        yield Remark(
-            "zero",
-            f"The gradient becomes all zeros at {operation.label}. {cause} here, so "
-            f"nothing reaches its input ({inputs}).",
-            is_dead_relu=is_relu,
-        )
-
-
-def precision_changes(eqn: Equation, label: str) -> Iterator[Remark]:
-    """Conversions between float types in an equation, or in a loop or branch of it."""
-    if eqn.primitive.name == "convert_element_type":
-        before, after = eqn.invars[0].aval, eqn.outvars[0].aval
-        floats = all(jnp.issubdtype(a.dtype, jnp.inexact) for a in (before, after))
-        is_weak = before.weak_type and not before.shape
-        if floats and not is_weak and _precision(before) != _precision(after):
-            yield Remark(
-                "precision",
-                f"The precision changes from {before.dtype} to {after.dtype} "
-                f"({label}), and the cotangent is cast back there. Give data, targets "
-                "and parameters one dtype.",
-            )
-    elif not eqn.primitive.name.startswith("custom_"):
-        for inner in inner_equations(eqn):
-            yield from precision_changes(inner, _label(inner, None))
-
-
-def _precision(aval: Any) -> Any:
-    return jnp.finfo(aval.dtype).dtype
+        self.operations.append(operation)
+        for node in inputs:
+            node.users.append(operation)
+        return outputs
