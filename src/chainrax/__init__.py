@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from chainrax import check, interp, layers, regularizers, rules  # noqa: F401
     from chainrax.check import (
+        audit,
         check_frule,
         check_rrule,
         rand_tangent,
@@ -66,6 +67,7 @@ __all__ = [
     "Thunk",
     "Triangular",
     "ZeroTangent",
+    "audit",
     "canonicalize",
     "check_frule",
     "check_rrule",

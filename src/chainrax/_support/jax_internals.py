@@ -71,6 +71,11 @@ def refuses_symbolic_zeros(error: Exception) -> bool:
     return "symbolic_zeros support with shard_map" in str(error)
 
 
+def lacks_axis_name(error: Exception) -> bool:
+    """Whether JAX raised this for a collective outside its `vmap` or `shard_map`."""
+    return "unbound axis name" in str(error).lower()
+
+
 def trace(
     function: Callable[..., Sequence[Any]], avals: Sequence[Aval]
 ) -> tuple[Jaxpr, list[Any]]:

@@ -11,12 +11,14 @@ from chainrax._support.pickles import publish
 
 if TYPE_CHECKING:
     from ._api import check_frule, check_rrule, test_frule, test_rrule, test_scalar
+    from ._audit.api import audit
     from ._report import Finding, Report
     from ._tangents import rand_tangent, test_approx
 
 __all__ = [
     "Finding",
     "Report",
+    "audit",
     "check_frule",
     "check_rrule",
     "rand_tangent",
@@ -32,7 +34,7 @@ def _load(name: str) -> object:
         return {public: _load(public) for public in __all__}
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    for module in ("._api", "._report", "._tangents"):
+    for module in ("._api", "._audit.api", "._report", "._tangents"):
         names = vars(importlib.import_module(module, __name__))
         globals().update({public: names[public] for public in names.keys() & __all__})
     publish(__name__)
