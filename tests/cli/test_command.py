@@ -1,4 +1,6 @@
+import contextlib
 import json
+import shlex
 import subprocess
 import sys
 
@@ -6,7 +8,9 @@ import jax
 import numpy as np
 import pytest
 
-from chainrax.cli import main
+import chainrax as cr
+from chainrax.cli import _process, _worker, main
+from chainrax.cli._targets import rule_files
 
 RULES = """
 import jax, jax.numpy as jnp, chainrax as cr
@@ -35,6 +39,13 @@ stock.defvjp(
 """
 
 
+def in_this_process(job):
+    messages = []
+    with contextlib.redirect_stdout(sys.stderr):
+        _worker.work(job, messages.append)
+    return messages
+
+
 @pytest.fixture(autouse=True)
 def project(tmp_path, monkeypatch):
     (tmp_path / "pack").mkdir()
@@ -42,20 +53,23 @@ def project(tmp_path, monkeypatch):
         "my_rules.py": RULES,
         "pack/__init__.py": "",
         "pack/inner.py": RULES,
-        "broken.py": "import no_such_module",
+        "broken.py": "import no_such_module\nf = no_such_module.custom_vjp(abs)",
         "empty.py": "",
     }.items():
         (tmp_path / name).write_text(text)
     np.save(tmp_path / "x.npy", np.array([1, 2], ">f8"))
     np.savez(tmp_path / "both.npz", y=np.float32(3), x=np.float32(2))
+    np.savez(tmp_path / "run.npz", x=np.ones(2, "f4"), title="run 1")
     np.save(tmp_path / "pickle.npy", np.array([{}]), allow_pickle=True)
     np.save(tmp_path / "text.npy", np.array(["a"]))
     (tmp_path / "folder.png").mkdir()
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
+    # A process would take seconds to start. test_processes.py has the real ones.
+    monkeypatch.setattr(_process, "_messages", in_this_process)
     yield
     jax.config.update("jax_enable_x64", False)
-    for name in ("my_rules", "pack", "pack.inner", "empty"):
+    for name in ("my_rules", "pack", "pack.inner", "empty", "api", "saved"):
         sys.modules.pop(name, None)
 
 
@@ -93,6 +107,9 @@ def test_json(capsys):
         ("my_rules:stock --arg both.npz:x --arg 2.0", 0),
         ("my_rules:stock --arg=-1.0 --arg 2.0", 3),
         (". -k good", 3),
+        ("my_rules:good --arg -1e-3", 0),
+        ("my_rules:good --arg run.npz:x", 0),
+        ("my_rules:bad --rtol 2", 0),
     ],
 )
 def test_exit_statuses(arguments, status):
@@ -118,12 +135,110 @@ def test_exit_statuses(arguments, status):
         ("my_rules:good --arg O[3]", "holds no numbers"),
         ("my_rules:good --arg text.npy", "other than JAX's numbers"),
         ("./x.npy", "not a Python file"),
+        ("my_rules:god", "Did you mean 'good'?"),
+        ("my_rules:good --arg run.npz", "Take one array with run.npz:NAME"),
+        ("my_rules:good --arg [1.0,[2.0]]", "as long as each other"),
+        ("my_rules:good --timeout=-1", "from 0 up"),
     ],
 )
 def test_bad_usage_gets_one_line(arguments, message, capsys):
     assert main(["check", *arguments.split()]) == 2
     (line,) = (x for x in capsys.readouterr().err.splitlines() if "noise" not in x)
     assert message in line
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("f32[3 4]", "f32[3,4]"),
+        ("float32(3x4)", "f32[3,4]"),
+        ("F64[3]:0-1", "f64[3]:0..1"),
+        ("f23[3]", "f32[3]"),
+        ("(3,4)", "f32[3,4]"),
+        ("[1,2]", "[1.0,2.0]"),
+        ("[1.0 2.0]", "[1.0,2.0]"),
+        ("3", "3.0"),
+        ("true", "True"),
+        ("same", """'"same"'"""),
+    ],
+)
+def test_a_mistyped_argument_gets_its_spelling(typed, meant, capsys):
+    assert main(["check", "my_rules:good", "--arg", typed]) == 2
+    assert f"Did you mean {meant}?" in capsys.readouterr().err
+
+
+def test_a_folder_search_imports_only_what_can_define_a_rule(tmp_path):
+    factory = """
+from jax import custom_jvp as rule
+def make():
+    @rule
+    def f(x): ...
+    return f
+def train():
+    f = rule(abs)
+    return f(1.0)
+"""
+    wanted = {
+        "aliased.py": "from jax import custom_vjp as vjp\nf = vjp(abs)",
+        "made.py": "from factory import make\nf = make()",
+        "method.py": "class A:\n @cr.custom_rule\n def f(self): ...",
+        "typo.py": "@jax.custom_jvp\ndef f(:",
+    }
+    others = {
+        "factory.py": factory,
+        "train.py": "# uses a custom_vjp\nfrom factory import train\nstate = train()",
+        "demo.py": "if __name__ == '__main__':\n f = jax.custom_jvp(abs)",
+        "test_a.py": RULES,
+        "tests/helpers.py": RULES,
+        "env/pyvenv.cfg": "",
+        "env/rules.py": RULES,
+    }
+    for name, text in (wanted | others).items():
+        (path := tmp_path / "code" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+    assert [path.name for path in rule_files(tmp_path / "code")] == list(wanted)
+
+
+def test_import_errors_are_listed_apart(capsys):
+    assert main(["check", ".", "-k", "stock", "--json"]) == 3
+    content = json.loads(capsys.readouterr().out)
+    names = [result["name"] for result in content["results"]]
+    assert names == ["my_rules:stock", "pack.inner:stock"]
+    assert [error["name"] for error in content["errors"]] == ["broken.py"]
+
+
+def test_re_exported_rules_are_found(tmp_path, capsys):
+    (tmp_path / "api.py").write_text(
+        "from my_rules import stock\nfrom jax.nn import relu"
+    )
+    assert main(["check", "jax.nn", "api", "--json"]) == 3
+    names = {x["name"] for x in json.loads(capsys.readouterr().out)["results"]}
+    assert {"jax.nn:relu", "jax.nn:relu6", "api:stock"} <= names
+    assert "api:relu" not in names
+
+
+def test_a_failure_of_an_audit_is_repeated_from_its_file(tmp_path, capsys):
+    (tmp_path / "saved.py").write_text("""
+import jax, jax.numpy as jnp, chainrax as cr
+from chainrax.layers import Dense
+@cr.custom_rule
+def penalty(layer, extra, *, power):
+    return jnp.sum(layer.weight**power) + extra["half"].astype("float32")
+@penalty.def_rrule
+def _(layer, extra, *, power):
+    half = lambda dy: cr.Tangent(half=dy.astype("bfloat16"))
+    pull = lambda dy: (cr.Tangent(weight=dy * layer.weight), half(dy))
+    return penalty(layer, extra, power=power), pull
+layer = Dense.init(2, 1, jnp.tanh, key=jax.random.key(0))
+extra = {"half": jnp.bfloat16(1), "key": jax.random.key(1), "name": "a"}
+""")
+    sys.path.insert(0, str(tmp_path))
+    import saved
+
+    call = saved.penalty, saved.layer, saved.extra
+    (report,) = cr.audit(*call, kwargs={"power": 2}, seed=3).reports
+    assert main(shlex.split(report.save("inputs.npz"))[1:]) == 1
+    assert str(report.findings[0]) in capsys.readouterr().out
 
 
 def test_plot(tmp_path, capsys):

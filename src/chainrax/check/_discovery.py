@@ -1,19 +1,17 @@
 """Finding the rules in a module, and running their examples."""
 
 import dataclasses
+import os
 import sys
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import jax
-
 from chainrax._support.messages import first_line
 from chainrax.check._api import checks_for
+from chainrax.check._audit.kinds import Rule, is_rule, jax_level
 from chainrax.check._report import Finding, Report
 from chainrax.rules import CustomRule
-
-RULE_TYPES = (CustomRule, jax.custom_vjp, jax.custom_jvp)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,37 +30,67 @@ class Case:
             args = self.make_args()
             if not isinstance(args, tuple) or hasattr(args, "_fields"):
                 args = (args,)
-            checks = checks_for(self.function, args, options.get("kwargs", {}))
+            kwargs = options.get("kwargs", {})
+            checks = checks_for(jax_level(self.function), args, kwargs)
             return [check(self.function, *args, **options) for check in checks]
-        except (Exception, SystemExit) as error:
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:
             message = f"the function or its example raised {first_line(error)}"
             finding = Finding("fail", "crash", "", message)
             return [Report(self.name, "rrule", options.get("seed", 0), (finding,))]
 
 
-def find_rules(module: types.ModuleType) -> Iterator[tuple[str, Any]]:
+def find_rules(module: types.ModuleType) -> Iterator[tuple[str, Rule]]:
     """The rules that a module defines, as functions or as methods of its classes."""
     for name, value in list(vars(module).items()):
-        if isinstance(value, RULE_TYPES) and not _is_imported(value, module):
+        if is_rule(value) and _home(value, module) is module:
             yield name, value
         elif isinstance(value, type) and value.__module__ == module.__name__:
             for method, member in vars(value).items():
                 member = member.__func__ if isinstance(member, staticmethod) else member
-                if isinstance(member, RULE_TYPES):
+                if is_rule(member):
                     yield f"{name}.{method}", member
 
 
-def _is_imported(rule: Any, module: types.ModuleType) -> bool:
-    """Whether another module holds `rule` under its own name.
+def offered_rules(module: types.ModuleType) -> list[tuple[str, Rule]]:
+    """The rules that a module defines, and those that it re-exports.
+
+    Another project's rule, such as `jax.nn.relu`, is most often imported to be used.
+    It counts only if `__all__` names it, or if the module has no other rule.
+    """
+    imported = [
+        (name, value)
+        for name, value in list(vars(module).items())
+        if is_rule(value) and _home(value, module) is not module
+    ]
+    exported = [
+        (name, rule)
+        for name, rule in imported
+        if name in getattr(module, "__all__", ())
+        or _project(_home(rule, module)) == _project(module)
+    ]
+    return [*find_rules(module), *exported] or imported
+
+
+def _home(rule: Rule, holder: types.ModuleType) -> types.ModuleType:
+    """Another module that has `rule` under its own name, or else `holder`.
 
     `__module__` alone does not say: a rule for `jnp.exp` takes over JAX's.
     """
-    home = sys.modules.get(getattr(rule, "__module__", None) or "")
-    name = getattr(rule, "__name__", "")
-    return home is not module and getattr(home, name, None) is rule
+    home = sys.modules.get(getattr(rule, "__module__", None) or "", holder)
+    return (
+        home if getattr(home, getattr(rule, "__name__", ""), None) is rule else holder
+    )
 
 
-def example_cases(name: str, rule: Any) -> list[Case]:
+def _project(module: types.ModuleType) -> str:
+    """The top package of a module, or the folder of one that has none."""
+    package = (module.__package__ or "").partition(".")[0]
+    return package or os.path.dirname(getattr(module, "__file__", None) or "")
+
+
+def example_cases(name: str, rule: Rule) -> list[Case]:
     """One case for each `def_example` of a rule."""
     examples = rule.examples if isinstance(rule, CustomRule) else []
     return [

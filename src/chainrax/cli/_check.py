@@ -1,93 +1,58 @@
-"""`chainrax check`."""
+"""`chainrax check`, in its worker: import one source, and check its rules."""
 
-import argparse
-import contextlib
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from rich.console import Console
-from rich.progress import Progress
 
+from chainrax.check._audit.kinds import Function
 from chainrax.check._discovery import Case, example_cases
-from chainrax.cli import _inputs, _output, _targets
-from chainrax.cli._errors import UsageError
-from chainrax.cli._output import Result
+from chainrax.cli import _inputs, _loading
+from chainrax.cli._results import Job, Result, Send, Step, check_options
 from chainrax.rules import CustomRule
 
 
-def run(options: argparse.Namespace) -> int:
-    """Check what the command line names, print the results, and return the status."""
-    if options.seed < 0:
-        raise UsageError(f"--seed must not be negative, but is {options.seed}.")
-    if options.plot:
-        _output.prepare_plot(options.plot)
-    rng = np.random.default_rng(options.seed)
-    inputs = [_inputs.parse(text, rng) for text in options.arg]
-    if inputs and not options.targets:
-        raise UsageError("--arg needs a target, such as rules.py:function.")
+def run(job: Job, send: Send) -> None:
+    """Send a result for each mode of each example."""
+    options = job.options
+    rng = np.random.default_rng(options["seed"])
+    inputs = [_inputs.parse(text, rng) for text in options["arg"]]
     if _inputs.needs_x64(inputs):
         jax.config.update("jax_enable_x64", True)
-
-    targets = options.targets or _targets.OWN_PACKAGES
-    # What the user's code prints must not end up among the results.
-    with contextlib.redirect_stdout(sys.stderr):
-        planned = list(_plan(targets, options.k, inputs))
-        results = [item for item in planned if isinstance(item, Result)]
-        cases = [item for item in planned if isinstance(item, Case)]
-        if not planned:
-            chosen = f" with {options.k!r} in its name" if options.k else ""
-            raise UsageError(f"nothing to check: there is no rule{chosen}.")
-        if inputs and not cases:
-            raise UsageError(f"{results[0].name}: {results[0].reason}")
-        results[:0] = _run_cases(cases, options)
-
-    (_output.print_json if options.json else _output.print_table)(results, options.seed)
-    if options.plot:
-        _output.plot(results, options.plot)
-    statuses = {result.status for result in results}
-    return 1 if "fail" in statuses else 0 if statuses == {"pass"} else 3
-
-
-def _plan(
-    targets: Sequence[str], text: str, inputs: list[Any]
-) -> Iterator[Case | Result]:
-    seen: dict[int, object] = {}
-    for target in targets:
-        for name, function, problem in _targets.find(target):
-            if problem:
-                yield Result(name, None, problem)
-            elif text.lower() in name.lower() and id(function) not in seen:
-                seen[id(function)] = function
-                yield from _cases(name, function, inputs)
+    sys.path += [folder for folder in options["path"] if folder not in sys.path]
+    seen: set[int] = set()
+    for name, function in list(_loading.functions(job, send)):
+        if options["k"].lower() not in name.lower() or id(function) in seen:
+            continue
+        seen.add(id(function))
+        for case in _cases(name, function, inputs):
+            if case.name in job.skip:
+                continue
+            send(Step("rule", case.name))
+            if isinstance(case, Result):
+                send(case)
+                continue
+            reports = case.run(**check_options(options))
+            if inputs and not all(reports):
+                _inputs.refuse_slips(options["arg"], inputs, case)
+            for report in reports:
+                send(Result.of(case.name, report))
 
 
-def _cases(name: str, function: Any, inputs: list[Any]) -> Sequence[Case | Result]:
+def _cases(name: str, function: Function, inputs: list[Any]) -> Sequence[Case | Result]:
     if not inputs:
         reason = "it has no example. Add one with def_example, or give --arg."
         if not isinstance(function, CustomRule):
             reason = (
                 "it has no example, and only a custom_rule can have examples. "
-                "Give it inputs with --arg."
+                "Give it inputs with --arg, or run a program under `chainrax audit`."
             )
-        return example_cases(name, function) or [Result(name, None, reason)]
+        return example_cases(name, function) or [Result.unchecked(name, reason)]
     try:
-        args = _inputs.arguments_for(function, inputs)
+        args, kwargs, fixed = _inputs.arguments_for(function, inputs)
     except TypeError as error:
-        return [Result(name, None, f"the --arg inputs do not fit: {error}.")]
-    return [Case(name, function, lambda: args)]
-
-
-def _run_cases(cases: Sequence[Case], options: argparse.Namespace) -> list[Result]:
-    console, results = Console(stderr=True), []
-    with Progress(
-        console=console, transient=True, disable=not console.is_terminal
-    ) as bar:
-        for case in bar.track(cases, description="Checking"):
-            reports = case.run(
-                seed=options.seed, order=options.order, curves=bool(options.plot)
-            )
-            results += [Result(case.name, report) for report in reports]
-    return results
+        return [Result.unchecked(name, f"the --arg inputs do not fit: {error}.")]
+    options = {"kwargs": kwargs, "fixed": fixed.__contains__ if fixed else None}
+    return [Case(name, function, lambda: tuple(args), options)]

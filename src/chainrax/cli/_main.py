@@ -1,7 +1,8 @@
-"""The command line's grammar. JAX is imported only once a command needs it."""
+"""The command line's grammar. Only `info` and the workers import JAX."""
 
 import argparse
 import platform
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -45,19 +46,73 @@ def _parser() -> argparse.ArgumentParser:
         help="one argument, in place of the examples: f32[3,4], f64[5]:0..1, i32[2], "
         "key, a Python literal, FILE.npy, FILE.npz or FILE.npz:NAME",
     )
-    check.add_argument(
+    audit = commands.add_parser(
+        "audit",
+        help="run a program, and check each rule that it calls at its real inputs",
+        usage="%(prog)s [options] (SCRIPT.py | -m MODULE) [ARGS ...]",
+        epilog=_STATUSES,
+    )
+    audit.add_argument(
+        "program",
+        nargs=argparse.REMAINDER,
+        metavar="SCRIPT.py [ARGS ...]",
+        help="the program; all that follows it is its own",
+    )
+    audit.add_argument(
+        "-m",
+        dest="module",
+        nargs=argparse.REMAINDER,
+        help="run a module, as in -m pytest tests/",
+    )
+    audit.add_argument(
+        "--ignore",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="leave out a rule, a module or a package; * stands for anything",
+    )
+    audit.add_argument(
+        "--save",
+        type=Path,
+        metavar="FOLDER",
+        help="write the inputs of each failure to an .npz file, for check --arg",
+    )
+    for command in (check, audit):
+        _add_shared_options(command)
+    return parser
+
+
+def _add_shared_options(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
         "-k", default="", metavar="TEXT", help="only rules with this in their name"
     )
-    check.add_argument("--seed", type=int, default=0, help="for inputs and directions")
-    check.add_argument(
+    command.add_argument(
+        "--seed", type=int, default=0, help="for inputs and directions"
+    )
+    command.add_argument(
         "--order",
         type=int,
         choices=(1, 2),
         default=1,
         help="2 also checks the rule's derivative",
     )
-    check.add_argument("--json", action="store_true", help="print JSON, not a table")
-    check.add_argument(
+    command.add_argument(
+        "--special",
+        action="store_true",
+        help="also check at 0, 1 and -1, and at identity and singular matrices",
+    )
+    command.add_argument(
+        "--rtol", type=float, help="the relative error that a rule may have"
+    )
+    command.add_argument(
+        "--timeout",
+        type=float,
+        default=300,
+        metavar="SECONDS",
+        help="fail a rule whose check takes longer (default 300; 0 for no limit)",
+    )
+    command.add_argument("--json", action="store_true", help="print JSON, not a table")
+    command.add_argument(
         "--plot",
         type=Path,
         nargs="?",
@@ -65,7 +120,21 @@ def _parser() -> argparse.ArgumentParser:
         metavar="FILE",
         help="draw the error against the step size",
     )
-    return parser
+
+
+def _joined_negatives(words: Sequence[str]) -> list[str]:
+    """argparse would take the value in `--arg -1e-3` for an option."""
+    joined: list[str] = []
+    for word in words:
+        if (
+            joined[-1:] == ["--arg"]
+            and words[0] == "check"
+            and re.match(r"-[\d.]", word)
+        ):
+            joined[-1] += f"={word}"
+        else:
+            joined.append(word)
+    return joined
 
 
 def _info() -> int:
@@ -84,10 +153,12 @@ def _info() -> int:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status."""
-    options = _parser().parse_args(argv)
+    options = _parser().parse_args(
+        _joined_negatives(sys.argv[1:] if argv is None else argv)
+    )
     if options.command == "info":
         return _info()
-    from chainrax.cli._check import run
+    from chainrax.cli._command import run
     from chainrax.cli._output import plain
 
     try:

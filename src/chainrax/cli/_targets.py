@@ -1,128 +1,153 @@
-"""From the targets on the command line to the functions that they name."""
+"""From the targets on the command line to jobs, without importing any of them."""
 
-import functools
-import importlib
-import importlib.util
-import sys
-from collections.abc import Callable, Iterator
+import ast
+import collections
+import os
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
-from chainrax._support.messages import first_line
-from chainrax.check._discovery import find_rules
 from chainrax.cli._errors import UsageError
+from chainrax.cli._results import Job
 
 OWN_PACKAGES = ("chainrax.interp", "chainrax.layers", "chainrax.regularizers")
-_SCRIPTS = ("__main__.py", "setup.py", "conftest.py")
+# The names with which code makes a rule, or adds to one.
+_MAKERS = frozenset(
+    """CustomRule custom_rule scalar_rule def_rrule def_frule def_example custom_jvp
+    custom_vjp custom_gradient defjvp defjvps defvjp filter_custom_jvp filter_custom_vjp
+    def_jvp def_fwd def_bwd""".split()  # noqa: SIM905
+)
+_SKIPPED_FILES = ("__main__.py", "setup.py", "conftest.py", "test_*.py", "*_test.py")
+_SKIPPED_FOLDERS = ("site-packages", "tests", "test")
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
 
-class Found(NamedTuple):
-    """A function, or else the reason why a module could not be searched."""
-
-    name: str
-    function: Callable[..., Any] | None
-    problem: str = ""
-
-
-def find(target: str) -> Iterator[Found]:
-    """The rules in a target, or the one function that it names."""
-    source, colon, name = target.rpartition(":")
-    if not colon or Path(target).exists():
-        source, name = target, ""
-    if Path(source).is_dir() and not name:
-        yield from _in_folder(Path(source))
-        return
-    module = _load(source)
-    if name:
-        yield Found(f"{_public_name(module)}:{name}", _attribute(module, name))
-    elif hasattr(module, "__path__"):
-        for folder in module.__path__:
-            yield from _in_folder(Path(folder), module.__name__)
-    else:
-        yield from _in_module(module)
+def jobs(targets: Sequence[str], options: dict[str, Any]) -> list[Job]:
+    """One job for each file and module, since their imports may clash."""
+    found: dict[tuple[str, str], Job] = {}
+    for target in targets or OWN_PACKAGES:
+        for job in _jobs_of(target, options):
+            is_file = os.path.isfile(job.source)
+            source = os.path.realpath(job.source) if is_file else job.source
+            found.setdefault((source, job.function), job)
+    namesakes = collections.defaultdict(set)
+    for source, _ in found:
+        namesakes[import_name(Path(source))[1]].add(source)
+    for (source, _), job in found.items():
+        if len(namesakes[import_name(Path(source))[1]]) > 1:
+            job.label = job.source
+    return list(found.values())
 
 
-def _public_name(module: ModuleType) -> str:
-    """A module's name; for one of chainrax's own, its public package."""
-    name = module.__name__
-    return name.partition("._")[0] if name.startswith("chainrax.") else name
-
-
-def _in_module(module: ModuleType) -> Iterator[Found]:
-    for name, rule in find_rules(module):
-        yield Found(f"{_public_name(module)}:{name}", rule)
-
-
-def _in_folder(folder: Path, package: str = "") -> Iterator[Found]:
-    """One module that fails to import does not hide the others."""
-    for path in sorted(folder.rglob("*.py")):
-        parts = path.relative_to(folder).with_suffix("").parts
-        if path.name in _SCRIPTS or any(
-            p[0] == "." or p == "site-packages" for p in parts
-        ):
-            continue
-        try:
-            yield from _in_module(
-                _load(_module_name(package, *parts) if package else str(path))
-            )
-        except UsageError as error:
-            yield Found(str(path), None, str(error))
-
-
-def _module_name(*parts: str) -> str:
-    return ".".join(parts).removesuffix(".__init__")
-
-
-def _attribute(module: ModuleType, name: str) -> Callable[..., Any]:
-    try:
-        function = functools.reduce(getattr, name.split("."), module)
-    except AttributeError:
-        function = None
-    if not callable(function):
-        known = [rule for rule, _ in find_rules(module)]
-        raise UsageError(
-            f"{module.__name__} has no function {name!r}. Its rules: {known}."
-        )
-    return function
-
-
-def _load(source: str) -> ModuleType:
-    path = Path(source)
-    is_path = source.endswith(".py") or len(path.parts) > 1
-    if is_path and not path.is_file():
+def _jobs_of(target: str, options: dict[str, Any]) -> list[Job]:
+    source, colon, function = target.rpartition(":")
+    if not colon or os.path.exists(target):
+        source, function = target, ""
+    if os.path.isdir(source) and not function:
+        files = rule_files(Path(source))
+        return [Job(options, str(path), is_named=False) for path in files]
+    is_path = source.endswith(".py") or len(Path(source).parts) > 1
+    if is_path and not os.path.isfile(source):
         raise UsageError(f"{source}: no such file.")
-    try:
-        if path.is_file():
-            return _load_file(path.resolve())
-        _add_to_path(Path.cwd())
-        return importlib.import_module(source)
-    except (Exception, SystemExit) as error:
-        raise UsageError(f"cannot import {source}: {first_line(error)}") from None
+    return [Job(options, source, function)]
 
 
-def _add_to_path(folder: Path) -> None:
-    if str(folder) not in sys.path:
-        sys.path.insert(0, str(folder))
-
-
-def _load_file(path: Path) -> ModuleType:
-    """Import a file under its package's name, so that its own imports work."""
+def import_name(path: Path) -> tuple[Path, str]:
+    """The folder from which Python would import a file, and the name it would have."""
     root = path.parent
-    while (root / "__init__.py").is_file():
+    while (root / "__init__.py").is_file() and root != root.parent:
         root = root.parent
-    _add_to_path(root)
-    name = _module_name(*path.relative_to(root).with_suffix("").parts)
-    is_importable = all(map(str.isidentifier, name.split(".")))
-    known = importlib.util.find_spec(name) if is_importable else None
-    if known and known.origin and Path(known.origin).resolve() == path:
-        return importlib.import_module(name)
-    # The name is taken by another module, or is none that Python could import.
-    while name in sys.modules or known:
-        name, known = f"{name}_", None
-    spec = importlib.util.spec_from_file_location(name, path)
-    if spec is None or spec.loader is None:
-        raise ImportError("it is not a Python file")
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+    return root, module_name(*path.relative_to(root).parts)
+
+
+def module_name(*parts: str) -> str:
+    """The module that a relative path holds."""
+    return ".".join(parts).removesuffix(".py").removesuffix(".__init__")
+
+
+def rule_files(folder: Path) -> list[Path]:
+    """The files below `folder` that can define a rule when they are imported.
+
+    Importing a file runs it, so a training script must not be among them.
+    """
+    trees = {path: _parse(path) for path in _python_files(folder)}
+    makers = set(_MAKERS)
+    for tree in trees.values():
+        makers |= _factories(tree, _aliases(tree, _MAKERS))
+    return [
+        path
+        for path, tree in trees.items()
+        if _names(_run_on_import(tree)) & _aliases(tree, makers)
+    ]
+
+
+def _python_files(folder: Path) -> Iterator[Path]:
+    for parent, folders, files in os.walk(folder):
+        folders[:] = sorted(
+            name
+            for name in folders
+            if name[0] != "." and name not in _SKIPPED_FOLDERS
+            if not Path(parent, name, "pyvenv.cfg").exists()
+        )
+        for path in (Path(parent, name) for name in sorted(files)):
+            is_skipped = path.name[0] == "." or any(map(path.match, _SKIPPED_FILES))
+            if path.suffix == ".py" and path.is_file() and not is_skipped:
+                yield path
+
+
+def _parse(path: Path) -> ast.AST:
+    """A file that seems to have a rule, but cannot be read, must show as an error."""
+    try:
+        text = path.read_bytes()
+    except OSError:
+        return ast.Name("custom_rule")
+    try:
+        return ast.parse(text)
+    except (SyntaxError, ValueError):
+        return ast.Name(next((x for x in _MAKERS if x.encode() in text), ""))
+
+
+def _run_on_import(node: ast.AST) -> Iterator[ast.AST]:
+    """All but the bodies of functions, and of `if __name__ == "__main__"`."""
+    yield node
+    children: Sequence[ast.AST] = list(ast.iter_child_nodes(node))
+    if isinstance(node, _FUNCTIONS):
+        children = node.decorator_list
+    elif (
+        isinstance(node, ast.If) and ast.unparse(node.test) == "__name__ == '__main__'"
+    ):
+        children = node.orelse
+    for child in children:
+        yield from _run_on_import(child)
+
+
+def _names(nodes: Iterator[ast.AST]) -> set[str]:
+    """The variables and attributes that some code uses."""
+    return {getattr(x, "id", None) or getattr(x, "attr", "") for x in nodes} - {""}
+
+
+def _aliases(tree: ast.AST, names: set[str] | frozenset[str]) -> set[str]:
+    imports = [node for node in ast.walk(tree) if isinstance(node, ast.alias)]
+    return {*names, *(x.asname for x in imports if x.asname and x.name in names)}
+
+
+def _factories(tree: ast.AST, makers: set[str]) -> set[str]:
+    """The functions that return a rule, and do not merely use one."""
+    found = set()
+    for function in getattr(tree, "body", ()):
+        if not isinstance(function, _FUNCTIONS):
+            continue
+        rules = set()
+        for node in ast.walk(function):
+            match node:
+                case ast.FunctionDef() if _names(_run_on_import(node)) & makers:
+                    rules.add(node.name)
+                case ast.Attribute(ast.Name(name), method) if method in makers:
+                    rules.add(name)  # as in `f.defvjp(...)`
+        for node in ast.walk(function):
+            match node:
+                case ast.Return(ast.Name(name)) if name in rules:
+                    found.add(function.name)
+                case ast.Return(ast.Call(called)) if _names(ast.walk(called)) & makers:
+                    found.add(function.name)
+    return found
