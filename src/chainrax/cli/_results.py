@@ -113,6 +113,5 @@ def _encode(value: Any) -> Any:
 
 def check_options(options: dict[str, Any]) -> dict[str, Any]:
     """The command line's options, as `check_rrule` takes them."""
-    chosen = {name: options[name] for name in ("seed", "order", "rtol")}
-    chosen |= {"special": True} if options["special"] else {}
+    chosen = {name: options[name] for name in ("seed", "special", "order", "rtol")}
     return chosen | {"curves": bool(options["plot"])}

@@ -69,8 +69,7 @@ def audit(
             "audit has to run the function, but is itself being traced. Write "
             "audit(jax.jit(f), *args), and not the other way round."
         )
-    options = {"seed": seed, "order": order, "rtol": rtol}
-    options |= {"special": special} if special else {}
+    options = {"seed": seed, "special": special, "order": order, "rtol": rtol}
     _validate(options)
     recorder = Recorder(_as_list(ignore), seed)
 
