@@ -75,7 +75,7 @@ check_cxx_source_compiles("
   int main() { return __builtin_cpu_supports(\"avx2\"); }" CHAINRAX_X86)
 if(CHAINRAX_X86)
   add_instruction_set(avx2 -mavx2 -mfma)
-  target_compile_definitions(kernel PRIVATE CHAINRAX_HAS_AVX2)
+  target_compile_definitions(kernel PRIVATE CHAINRAX_X86)
 endif()
 
 install(TARGETS kernel LIBRARY DESTINATION chainrax/interp/kernel)

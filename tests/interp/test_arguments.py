@@ -23,7 +23,10 @@ HUGE = jax.ShapeDtypeStruct((1, 50_000, 50_000, 1), jnp.float32)
         (lambda: interp.sample(IMAGES, COORDS, fill=[1, 2]), "must be a scalar"),
         (lambda: interp.sample(IMAGES, COORDS + 1j), "must be real"),
         (lambda: interp.sample("image", COORDS), "must be an array"),
-        (lambda: interp.sample(IMAGES, COORDS, 5, backend="native"), "degrees 1 to 3"),
+        (
+            lambda: interp.sample(IMAGES[0], COORDS[0, :6, None, :1], backend="native"),
+            "2 and 3",
+        ),
         (
             lambda: interp.sample(IMAGES[:, :3], COORDS, 3, boundary="free"),
             "at least 4",

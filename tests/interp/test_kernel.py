@@ -17,50 +17,68 @@ HOSTILE = [np.nan, np.inf, -np.inf, 1e30, -1e30, 3e9, -(2.0**31), 2.0**24, -0.5,
 EXTRAPOLATIONS = ["fill", "blend", "flat", "line", "periodic", "reflect"]
 
 
-def with_gradients(function, *args):
+def wave(like):
+    return jax.numpy.cos(jax.numpy.arange(like.size, dtype=like.dtype)).reshape(
+        like.shape
+    )
+
+
+def with_gradients(function, *args, spoil=0):
+    """The value and the gradients, for a cotangent that `spoil` is added to."""
+
     @jax.jit
-    def run(*args):
+    def run(spoil, *args):
         y, pull = jax.vjp(function, *args)
-        return y, *pull(
-            jax.numpy.cos(jax.numpy.arange(y.size, dtype=y.dtype)).reshape(y.shape)
-        )
+        return y, *pull(wave(y) + spoil)
 
-    return run(*args)
+    return run(spoil, *args)
 
 
-def assert_backends_agree(function, *args):
+def with_second_derivatives(function, *args, spoil=0):
+    def first(*args):
+        return with_gradients(function, *args, spoil=spoil)
+
+    return jax.jit(lambda *args: jax.jvp(first, args, tuple(map(wave, args)))[1])(*args)
+
+
+def assert_backends_agree(function, *args, derive=with_gradients, spoil=0):
     ours, theirs = (
-        with_gradients(lambda *a, b=backend: function(*a, b), *args)
+        derive(lambda *a, b=backend: function(*a, b), *args, spoil=spoil)
         for backend in ("native", "xla")
     )
     tolerance = 1e3 * np.finfo(args[0].dtype).eps
-    for a, b in zip(ours, theirs, strict=True):
-        size = np.abs(np.nan_to_num(b, posinf=0, neginf=0)).max(initial=1)
+    for pair in zip(ours, theirs, strict=True):
+        # Which of NaN and the infinities a sum gives depends on how it is grouped.
+        a, b = (np.where(np.isfinite(x), x, np.nan) for x in pair)
+        size = np.abs(np.nan_to_num(b)).max(initial=1)
         np.testing.assert_allclose(a, b, atol=tolerance * size, strict=True)
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("CHAINRAX_CASES", 20))))
-def test_random_options_and_hostile_coordinates(seed, x64):
-    rng = np.random.default_rng(seed)
-    rank, dtype = rng.choice([2, 2, 3]), [np.float32, np.float64][seed % 2]
+def random_case(rng, dtype):
+    """A function of images, coordinates and a back end, and arrays for it."""
+    rank = rng.choice([2, 2, 3])
 
     def pick(options):
         chosen = [options[k] for k in rng.integers(len(options), size=rank)]
         return chosen if rng.random() < 0.3 else chosen[:1] * rank
 
+    degrees = pick(range(6))
+    pairs = zip(
+        degrees, pick(["flat", "line", "free", "periodic", "reflect"]), strict=True
+    )
     options = {
-        "degree": pick([1, 2, 3]),
-        "boundary": pick(["flat", "line", "free", "periodic", "reflect"]),
+        "degree": degrees,
+        "boundary": [b if d < 4 or b == "periodic" else "reflect" for d, b in pairs],
         "grid": pick(["on_cell", "on_grid"]),
         "extrapolate": pick(EXTRAPOLATIONS),
-        "prefilter": rng.random() < 0.6,
+        "prefilter": rng.random() < 0.4,
         "fill": rng.choice([0.0, 2.5, np.nan]),
     }
     sizes = [
-        max(rng.choice([1, 2, 3, 4, 7, 19]), 4 * (b == "free"))
+        max(rng.choice([1, 2, 3, 4, 7, 7, 19, 19]), 4 * (b == "free"))
         for b in options["boundary"]
     ]
-    count, channels = rng.integers(1, 4), rng.choice([1, 2, 3, 4, 5, 13, 16])
+    count, channels = rng.integers(1, 4), rng.choice([1, 1, 2, 3, 4, 5, 31, 70])
     images = rng.standard_normal((count, *sizes, channels)).astype(dtype)
     coords = rng.uniform(-0.3, 1.3, (count, rng.integers(1, 300), rank)) * [[sizes]]
     coords = np.round(coords * 64) / 64
@@ -68,10 +86,52 @@ def test_random_options_and_hostile_coordinates(seed, x64):
     hostile = HOSTILE[:3] if "line" in options["extrapolate"] else HOSTILE
     spoilt = rng.random(coords.shape) < 0.05
     coords[spoilt] = rng.choice(hostile, spoilt.sum())
-    assert_backends_agree(
+    return (
         lambda x, c, backend: interp.sample(x, c, backend=backend, **options),
         images,
-        coords.astype(dtype),
+        coords.astype(rng.choice([dtype, dtype, np.float64])),
+    )
+
+
+def sprinkled(rng, array):
+    """`array`, with a few numbers that are not finite."""
+    count = min(3, array.size // 8)
+    array.flat[rng.integers(array.size, size=count)] = rng.choice(HOSTILE[:3], count)
+    return array
+
+
+CASES = int(os.environ.get("CHAINRAX_CASES", 20))
+
+
+@pytest.mark.parametrize("seed", range(CASES))
+def test_random_options_and_hostile_numbers(seed, x64):
+    rng = np.random.default_rng(seed)
+    function, images, coords = random_case(rng, [np.float32, np.float64][seed % 2])
+    spoil = np.zeros((*coords.shape[:-1], images.shape[-1]), images.dtype)
+    if seed % 4 < 2:
+        images, spoil = sprinkled(rng, images), sprinkled(rng, spoil)
+    assert_backends_agree(function, images, coords, spoil=spoil)
+
+
+@pytest.mark.parametrize("seed", range(CASES // 5))
+def test_random_options_at_second_order(seed, x64):
+    rng = np.random.default_rng([seed, 2])
+    function, images, coords = random_case(rng, [np.float32, np.float64][seed % 2])
+    images = sprinkled(rng, images) if seed % 4 < 2 else images
+    assert_backends_agree(function, images, coords, derive=with_second_derivatives)
+
+
+@pytest.mark.parametrize("degree", [2, 5])
+@pytest.mark.parametrize("shape", [(70, 2, 3, 1), (3, 300, 37, 3), (1, 40, 6000, 3)])
+def test_the_prefilter_on_short_and_long_axes(shape, degree):
+    rng = np.random.default_rng(0)
+    images = rng.standard_normal(shape, np.float32)
+    images[1:2, 1, 1, 0] = np.nan
+    coords = np.float32(rng.random((shape[0], 200, 2)) * [[shape[1:3]]] - 0.5)
+    assert_backends_agree(
+        lambda x, c, backend: interp.sample(x, c, degree, backend=backend),
+        images,
+        coords,
     )
 
 
@@ -117,17 +177,8 @@ def run_python(code, **environment):
 
 
 def test_the_baseline_instruction_set():
-    arguments = [
-        "-m",
-        "pytest",
-        "-q",
-        "-p",
-        "no:cacheprovider",
-        __file__,
-        "-k",
-        "random",
-    ]
-    run_python(arguments, CHAINRAX_ISA="baseline", CHAINRAX_CASES="4")
+    arguments = ["-m", "pytest", "-qp", "no:cacheprovider", __file__, "-k", "random"]
+    run_python(arguments, CHAINRAX_ISA="baseline", CHAINRAX_CASES="5")
 
 
 @pytest.mark.parametrize(
@@ -188,7 +239,7 @@ BILINEAR = {
 
 @pytest.mark.parametrize("name", BILINEAR)
 def test_degree_one_on_one_channel(name):
-    """It has loops of its own, for each set of gradients."""
+    """For each set of gradients."""
     rng = np.random.default_rng(0)
     images = [
         rng.standard_normal((2, *size, 1), np.float32) for size in [(8, 4), (1, 2)]

@@ -38,6 +38,25 @@ def test_a_sharded_batch_is_not_gathered(axis_type, how, backend):
     chex.assert_trees_all_close(jax.device_get(result), expected, rtol=1e-4, atol=1e-3)
 
 
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_second_derivatives_with_one_grid_stay_sharded(axis_type, native):
+    grid = np.float32(RNG.uniform(-1, 7, (1, 9, 2)))
+
+    def loss(images, grid):
+        warp = jax.vmap(lambda x: interp.sample(x[None], grid, 3, extrapolate="line"))
+        return (warp(images) ** 2).sum()
+
+    product = jax.jit(lambda *args: jax.jvp(jax.grad(loss, (0, 1)), args, args)[1])
+    expected = product(IMAGES, grid)
+    mesh = jax.make_mesh((4,), ("data",), (axis_type,), devices=jax.devices("cpu"))
+    images = jax.device_put(IMAGES, NamedSharding(mesh, jax.P("data")))
+    with jax.set_mesh(mesh):
+        compiled = product.lower(images, grid).compile()
+        result = compiled(images, grid)
+    assert "all-gather" not in compiled.as_text()
+    chex.assert_trees_all_close(jax.device_get(result), expected, rtol=1e-3, atol=1e-2)
+
+
 def test_explicit_sharding_needs_no_mesh_context(backend):
     mesh = jax.make_mesh((4,), ("data",), devices=jax.devices("cpu"))
     images = jax.device_put(IMAGES, NamedSharding(mesh, jax.P("data")))

@@ -17,12 +17,23 @@ from chainrax.interp._arguments import (
 )
 from chainrax.interp._core.basis import Basis, Ends
 from chainrax.interp._core.pipeline import Pipeline, make_plan
-from chainrax.interp._core.plan import Axis, Tie
+from chainrax.interp._core.plan import Axis, NotFinite, Tie
 
 _BASES: dict[str, Basis] = {"nearest": 0, "bilinear": 1, "bicubic": "keys"}
 
 
-def _axis(size: int, basis: Basis, padding: str, align_corners: bool) -> Axis:
+def _not_finite(basis: Basis, padding: str, rank: int) -> NotFinite:
+    """What PyTorch does on a CPU with a coordinate that is NaN or infinite."""
+    if basis == "keys" or (basis, padding, rank) == (1, "zeros", 2):
+        return "nan"
+    if padding == "zeros":
+        return "fill"
+    return "lower" if rank == 2 else "upper"
+
+
+def _axis(
+    size: int, basis: Basis, padding: str, align_corners: bool, rank: int
+) -> Axis:
     reach = 2 if basis == "keys" else 1
     ends: Ends
     if padding == "reflection":
@@ -32,16 +43,18 @@ def _axis(size: int, basis: Basis, padding: str, align_corners: bool) -> Axis:
         anchors = (-1 if half and basis else 0, size - 1)
     elif padding == "border" and basis != "keys":
         ends, mode = "edge", "flat"
-        domain = (0, size - 1)
-        anchors = (0, size - 1 if basis == 0 else max(size - 2, 0))
+        domain = anchors = (0, size - 1)
     else:
         ends, mode = ("zero", "fill") if padding == "zeros" else ("edge", "flat")
         domain = anchors = (-reach, size - 1 + reach)
     tie: Tie = "even" if basis == 0 else "right"
     if basis == 1 and padding != "zeros":
         tie = "level_ends"
+        # A point on the last sample reads no other, not even with a weight of zero.
+        ends = "zero" if domain[1] == size - 1 else ends
     affine = (1, (size - 1) / 2, 0) if align_corners else (1, size / 2, -0.5)
-    return Axis(size, basis, ends, domain, anchors, mode, affine, tie)
+    not_finite = _not_finite(basis, padding, rank)
+    return Axis(size, basis, ends, domain, anchors, mode, affine, tie, not_finite)
 
 
 def grid_sample(
@@ -77,7 +90,8 @@ def grid_sample(
     basis = _BASES[choice(where, "mode", mode, list(_BASES))]
     choice(where, "padding_mode", padding_mode, ("zeros", "border", "reflection"))
     axes = [
-        _axis(n, basis, padding_mode, bool(align_corners)) for n in images.shape[1:-1]
+        _axis(n, basis, padding_mode, bool(align_corners), images.ndim - 2)
+        for n in images.shape[1:-1]
     ]
     plan = make_plan(where, axes, backend, images.shape[-1])
     pipeline = Pipeline(dataclasses.replace(plan, reverse=True), None, ())

@@ -1,8 +1,8 @@
 """Calling the C++ kernel. Only lowerings for a CPU come here."""
 
 import functools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, get_args
 
 import jax
 import jax.numpy as jnp
@@ -10,154 +10,120 @@ import numpy as np
 from jax.extend import core
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
+from jax.typing import DTypeLike
 
 from chainrax.interp._backends.loader import PREFILTER, PULLBACK, VALUE, backend_info
-from chainrax.interp._core.basis import coefficient, polynomials
+from chainrax.interp._backends.pieces import pieces
+from chainrax.interp._core.basis import coefficient
 from chainrax.interp._core.filters import Filter
-from chainrax.interp._core.plan import Axis, Plan
+from chainrax.interp._core.plan import Axis, NotFinite, Plan
+from chainrax.interp._core.task import Operands, Task
 
-_EXTRAPOLATIONS = ("fill", "flat", "line", "periodic", "reflect", "wrap")
-
-
-class Pieces(NamedTuple):
-    """The polynomial weights of an axis.
-
-    Attributes:
-        wraps: Whether a window may run off the end and go on at index 0.
-        first_inner: The first anchor whose window needs no folding.
-        last_inner: The last such anchor.
-        table: `table[piece, tap, power]`. Piece 0 serves all inner anchors; the
-            other anchors follow in ascending order.
-    """
-
-    wraps: bool
-    first_inner: int
-    last_inner: int
-    table: np.ndarray
-
-
-@functools.lru_cache(maxsize=1024)
-def pieces(axis: Axis, width: int) -> Pieces:
-    """Fold the ends of `axis` into the weights of the pieces that reach past them.
-
-    The kernel has one `width` for all axes, and gets a shorter axis padded with zeros.
-    """
-    wraps = axis.ends == "periodic" and axis.size >= width
-    low, high = axis.anchors
-    first, last = axis.lead, axis.size - width + axis.lead
-    if wraps:
-        first, last = low, high
-    elif last < first or last < low:
-        first, last = high + 1, high
-    first, last = max(first, low), min(last, high)
-
-    basis = polynomials(axis.basis)
-    outer = [*range(low, first), *range(last + 1, high + 1)]
-    table = np.zeros((1 + len(outer), width, width))
-    table[0, : len(basis), : len(basis)] = basis
-    for piece, anchor in enumerate(outer, start=1):
-        start = min(max(anchor - axis.lead, 0), max(axis.size - width, 0))
-        for index, weight in enumerate(basis, start=anchor - axis.lead):
-            for source, factor in coefficient(axis.ends, axis.size, index).items():
-                table[piece, source - start, : len(basis)] += factor * weight
-    return Pieces(wraps, first, last, table)
+_EXTRAPOLATIONS = ("fill", "flat", "periodic", "reflect", "wrap")
+_ABSENT = Axis(1, 0, "edge", (0, 0), (0, 0), "flat")
 
 
 def obstacle(plan: Plan) -> str:
     """Why the kernel cannot run `plan`, or ""."""
     if len(plan.axes) not in (2, 3):
         return f"it covers 2 and 3 interpolated axes, not {len(plan.axes)}"
-    if not all(2 <= axis.width <= 4 for axis in plan.axes):
-        return "it covers degrees 1 to 3 only"
     return "" if backend_info().name == "native" else backend_info().reason
 
 
-def _width(plan: Plan) -> int:
-    return max(axis.width for axis in plan.axes)
+def run(operands: Operands, task: Task) -> list[jax.Array]:
+    """Gather or scatter. The numbers are what `Decoded` in kernel/decode.h reads."""
+    plan, batch = task.plan, task.batch
+    coords, _, values, weights, fill = operands
+    numbers: list[float] = [batch, operands.channels, coords.shape[-1]]
+    numbers += [weights is not None, fill is not None]
+    for orders in (task.orders, task.probes):
+        numbers.append(len(orders))
+        for order in orders:
+            numbers += [plan.vanishes(order), *_on_four_axes(plan, order, 0)]
+    columns = _on_four_axes(plan, plan.columns, -1)
+    for k, axis in enumerate(_on_four_axes(plan, plan.all_axes, _ABSENT)):
+        numbers += [columns[k], *_encode(axis, coords.dtype)]
+    target, arrays = VALUE if values is None else PULLBACK, operands.given().values()
+    return _call(target, list(arrays), operands.result_shapes(task), numbers, batch)
+
+
+def _on_four_axes(plan: Plan, items: Sequence[Any], absent: Any) -> list[Any]:
+    """The kernel always has slices, planes, rows and taps."""
+    first = items[0] if plan.slices else absent
+    return [first, *[absent] * (3 - len(plan.axes)), *items[-len(plan.axes) :]]
 
 
 @functools.lru_cache(maxsize=256)
-def _encode(plan: Plan) -> tuple[float, ...]:
-    """The layout that `Decode` in handlers.cc reads."""
-    width = _width(plan)
-    numbers: list[Any] = [len(plan.axes), width, plan.slices, plan.reverse]
-    for axis in plan.axes:
-        wraps, first, last, table = pieces(axis, width)
-        numbers += [max(axis.size, width), axis.lead, *axis.anchors, first, last]
-        numbers += [_EXTRAPOLATIONS.index(axis.extrapolate), axis.rounds, wraps]
-        numbers += [axis.tie == "level_ends", *axis.domain, *axis.affine]
-        numbers += [len(table), *table.ravel()]
-    return tuple(map(float, numbers))
+def _encode(axis: Axis, dtype: DTypeLike) -> tuple[float, ...]:
+    wraps, first, last, table = pieces(axis)
+    ghosts = [*range(axis.reach.start, 0), *range(axis.size, axis.reach.stop)]
+    numbers: list[float] = [axis.size, axis.width, axis.lead, *axis.anchors]
+    numbers += [first, last, _EXTRAPOLATIONS.index(axis.extrapolate)]
+    numbers += [get_args(NotFinite).index(axis.not_finite)]
+    numbers += [axis.tie == "even", axis.tie == "level_ends", wraps, axis.is_convex]
+    numbers += [*axis.ruler(dtype), len(ghosts), len(table)]
+    for index in ghosts:
+        sources = coefficient(axis.ends, axis.size, index)
+        numbers += [len(sources), *(x for pair in sources.items() for x in pair)]
+    return (*numbers, *np.moveaxis(table, 0, -1).flat)
 
 
-def _padded(plan: Plan, data: jax.Array) -> jax.Array:
-    """Make each axis as long as a window."""
-    spare = [(0, max(_width(plan) - axis.size, 0)) for axis in plan.axes]
-    if not any(high for _, high in spare):
-        return data
-    return jnp.pad(data, [(0, 0)] * (data.ndim - len(spare) - 1) + spare + [(0, 0)])
-
-
-def value(
-    data: jax.Array, coords: jax.Array, fill: jax.Array, *, plan: Plan, batch: int
+def prefilter(
+    data: jax.Array, filters: Mapping[int, Filter], batch: int
 ) -> list[jax.Array]:
-    """See `xla.value`."""
-    shape = (*coords.shape[:-1], data.shape[-1])
-    operands = _padded(plan, data), coords, plan.fill(fill)
-    return _call(VALUE, operands, [shape], _encode(plan), batch)
-
-
-def pullback(
-    data: jax.Array,
-    coords: jax.Array,
-    cotangent: jax.Array,
-    *,
-    plan: Plan,
-    batch: int,
-    wanted: tuple[bool, bool],
-) -> list[jax.Array]:
-    """See `xla.pullback`."""
-    operands = _padded(plan, data), coords, cotangent
-    shapes = [
-        operand.shape if flag else (*data.shape[:batch], 0)
-        for operand, flag in zip(operands, wanted, strict=False)
-    ]
-    results = _call(PULLBACK, operands, shapes, _encode(plan), batch)
-    if wanted[0]:
-        results[0] = jax.lax.slice(results[0], (0,) * data.ndim, data.shape)
-    return [result for result, flag in zip(results, wanted, strict=True) if flag]
-
-
-def prefilter(data: jax.Array, factors: Filter, axis: int, batch: int) -> jax.Array:
-    """Apply a `Filter` along a negative `axis`."""
-    (pole,), read, write = factors.poles, factors.read, factors.write
-    numbers = (-axis, *read.shape, pole, (1 - pole) ** 2, *read.flat, *write.flat)
-    return _call(PREFILTER, [data], [data.shape], numbers, batch)[0]
+    """Apply recursive filters, each along its negative axis."""
+    numbers: list[float] = []
+    for dim, (poles, _, read, write) in filters.items():
+        rank = 2 * len(poles)  # A very short axis has less.
+        factors = np.pad([read, write], [(0, 0), (0, 0), (0, rank - read.shape[1])])
+        numbers += [-dim, len(read), rank, len(poles), *poles, *factors.flat]
+    return _call(PREFILTER, [data], [data.shape], numbers, batch)
 
 
 def _call(
     target: str,
     operands: Sequence[jax.Array],
     shapes: Sequence[tuple[int, ...]],
-    numbers: tuple[float, ...],
+    numbers: Sequence[float],
     batch: int,
 ) -> list[jax.Array]:
     return _call_p.bind(
-        *operands, target=target, shapes=tuple(shapes), numbers=numbers, batch=batch
+        *operands,
+        target=target,
+        shapes=tuple(shapes),
+        numbers=tuple(map(float, numbers)),
+        batch=batch,
     )
 
 
 def _call_types(*avals: Any, shapes: Any, **_: Any) -> list[Any]:
-    first = avals[0]
-    sharding = first.sharding.update(spec=jax.P())
-    return [first.update(shape=shape, sharding=sharding) for shape in shapes]
+    last = avals[-1]  # Never the coordinates, which may have another dtype.
+    sharding = last.sharding.update(spec=jax.P())
+    return [last.update(shape=shape, sharding=sharding) for shape in shapes]
 
 
-def _lower_call(
-    ctx: Any, *operands: Any, target: str, shapes: Any, numbers: Any, batch: int
-) -> Any:
-    attributes = {}
-    if batch and all(isinstance(size, int) for size in shapes[0]):
+def _may_be_divided(ctx: Any) -> bool:
+    """Whether the compiler may share this part of a program among devices."""
+    context = ctx.module_context.axis_context
+    if hasattr(context, "manual_axes"):
+        return not set(context.mesh.axis_names) <= context.manual_axes
+    return bool(context.num_devices > 1)
+
+
+def _lower_call(ctx: Any, *operands: Any, **params: Any) -> Any:
+    target, batch = params["target"], params["batch"]
+    shape, attributes = params["shapes"][0], {}
+    is_shared = any(aval.shape[:batch] != shape[:batch] for aval in ctx.avals_in)
+    if is_shared and _may_be_divided(ctx):
+        # XLA would divide a batch axis of length 1 too.
+        def unshared(*arrays: jax.Array) -> list[jax.Array]:
+            full = [
+                jnp.broadcast_to(x, shape[:batch] + x.shape[batch:]) for x in arrays
+            ]
+            return _call_p.bind(*full, **params)
+
+        return mlir.lower_fun(unshared, multiple_results=True)(ctx, *operands)
+    if batch and not is_shared and all(isinstance(size, int) for size in shape):
         # Without these, XLA gathers a sharded batch onto every device.
         count = ir.StringAttr.get(str(batch))
         attributes["mhlo.frontend_attributes"] = ir.DictAttr.get(
@@ -166,12 +132,8 @@ def _lower_call(
         attributes["sdy.sharding_rule"] = _sharding_rule(
             ctx.avals_in, ctx.avals_out, batch
         )
-    lowering = jax.ffi.ffi_lowering(
-        target,
-        extra_attributes=attributes,
-        operand_output_aliases={0: 0} if target == PREFILTER else None,
-    )
-    return lowering(ctx, *operands, plan=np.array(numbers, np.float64))
+    lowering = jax.ffi.ffi_lowering(target, extra_attributes=attributes)
+    return lowering(ctx, *operands, plan=np.array(params["numbers"], np.float64))
 
 
 def _sharding_rule(inputs: Sequence[Any], outputs: Sequence[Any], batch: int) -> Any:

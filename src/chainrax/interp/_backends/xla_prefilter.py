@@ -34,7 +34,8 @@ def filter_axis(data: jax.Array, axis: Axis, dim: int, transposed: bool) -> jax.
     reach = len(kernel)
     widths = [(reach, reach) if k == dim else (0, 0) for k in range(data.ndim)]
     padded = jnp.pad(data, widths)
-    result = float(kernel[0]) * data
+    # Each coefficient depends on the whole line, so a NaN goes further than the kernel.
+    result = float(kernel[0]) * data + (0 * data).sum(dim, keepdims=True)
     for k in range(1, reach):
         pair = part(padded, reach - k, size) + part(padded, reach + k, size)
         result += float(kernel[k]) * pair

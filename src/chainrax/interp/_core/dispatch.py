@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend import core
-from jax.interpreters import ad, mlir
+from jax.interpreters import mlir
 
 from chainrax._support.jax_internals import auto_sharded, vary, varying_axes
-from chainrax._support.leaves import replaced
 from chainrax.interp._backends import native
 
 Implementation = Callable[..., list[jax.Array]]
@@ -43,8 +43,14 @@ def define(
             )
         is_native = on_cpu and plan.backend != "xla" and not native.obstacle(plan)
         is_native &= all(aval.size != 0 for aval in ctx.avals_in)
-        function = automatic(by_kernel if is_native else by_xla, ctx.avals_out, params)
-        return mlir.lower_fun(function, multiple_results=True)(ctx, *operands)
+        function = auto_sharded(
+            functools.partial(by_kernel if is_native else by_xla, **params),
+            [aval.sharding for aval in ctx.avals_out],
+        )
+        # Integer coordinates are located in float64, which holds them exactly.
+        is_wide = any(aval.dtype != jnp.float32 for aval in ctx.avals_in)
+        with jax.enable_x64(is_wide):
+            return mlir.lower_fun(function, multiple_results=True)(ctx, *operands)
 
     primitive.def_impl(evaluate)
     mlir.register_lowering(primitive, functools.partial(lower, on_cpu=False))
@@ -52,33 +58,6 @@ def define(
         primitive, functools.partial(lower, on_cpu=True), platform="cpu"
     )
     return primitive
-
-
-def automatic(
-    function: Implementation, avals: Sequence[Any], params: dict[str, Any]
-) -> Implementation:
-    """`function` with its parameters, free to shard its insides as it likes."""
-    shardings = [aval.sharding for aval in avals]
-    return auto_sharded(functools.partial(function, **params), shardings)
-
-
-def jvp_of(
-    function: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]
-) -> Any:
-    """`jax.jvp` with respect to the operands whose tangent is an array."""
-    moving = [i for i, t in enumerate(tangents) if isinstance(t, jax.Array)]
-
-    def of_moving(*values: Any) -> Any:
-        return function(*replaced(primals, moving, values))
-
-    return jax.jvp(
-        of_moving, [primals[i] for i in moving], [tangents[i] for i in moving]
-    )
-
-
-def as_arrays(tangents: Sequence[Any]) -> list[Any]:
-    """A primitive's tangents, with None for the symbolic zeros."""
-    return [None if isinstance(t, ad.Zero) else jax.numpy.asarray(t) for t in tangents]
 
 
 def alike(arrays: Sequence[jax.Array], batch: int) -> list[jax.Array]:
@@ -91,5 +70,11 @@ def alike(arrays: Sequence[jax.Array], batch: int) -> list[jax.Array]:
         return list(arrays)
     specs = [tuple(sharding.spec)[:batch] for sharding in shardings]
     spec = next((spec for spec in specs if any(spec)), ())
-    sharding = shardings[0].update(spec=jax.P(*spec))
-    return [jax.sharding.reshard(array, sharding) for array in arrays]
+    lengths = jnp.broadcast_shapes(*(array.shape[:batch] for array in arrays))
+
+    def reshard(array: jax.Array) -> jax.Array:
+        axes = zip(spec, array.shape, lengths, strict=False)
+        own = [name if length == full else None for name, length, full in axes]
+        return jax.sharding.reshard(array, shardings[0].update(spec=jax.P(*own)))
+
+    return list(map(reshard, arrays))

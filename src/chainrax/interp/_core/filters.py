@@ -18,7 +18,11 @@ from chainrax.interp._core.plan import Axis
 
 
 class Filter(NamedTuple):
-    """A convolution, plus `write @ read.T` on the samples nearest to the two ends."""
+    """A convolution, plus `write @ read.T` on the samples nearest to the two ends.
+
+    The convolution is with `kernel`, or is one recursive filter for each pole in turn.
+    The two differ near the ends, so each has its own `read` and `write`.
+    """
 
     poles: tuple[float, ...]
     kernel: np.ndarray
@@ -43,18 +47,27 @@ def inverse_matrix(degree: int, ends: Ends, size: int) -> np.ndarray:
 
 
 @functools.lru_cache(maxsize=256)
-def _filter(degree: int, ends: Ends, size: int, eps: float) -> Filter:
+def _filter(degree: int, ends: Ends, size: int, eps: float, recursive: bool) -> Filter:
     poles = tuple(float(z.real) for z in np.roots(_stencil(degree)) if abs(z) < 1)
     reach = math.ceil(math.log(eps / 8) / math.log(max(map(abs, poles)))) + 2
     edge = min(size, 2 * reach)
     response = inverse_matrix(degree, "periodic", 256)[0, :129]
     distances = np.abs(np.subtract.outer(range(edge), range(edge)))
-    u, s, vt = np.linalg.svd(inverse_matrix(degree, ends, edge) - response[distances])
+    convolution = response[distances]
+    if recursive:
+        passes = [(1 - z) / (1 + z) * z**distances for z in poles]
+        convolution = functools.reduce(np.matmul, reversed(passes))
+    u, s, vt = np.linalg.svd(inverse_matrix(degree, ends, edge) - convolution)
     rank = 2 * len(poles)
     return Filter(poles, response[:reach], vt[:rank].T, u[:, :rank] * s[:rank])
 
 
-def axis_filter(axis: Axis, dtype: DTypeLike, transposed: bool) -> Filter:
+def axis_filter(
+    axis: Axis, dtype: DTypeLike, transposed: bool, *, recursive: bool = False
+) -> Filter:
     """The prefilter of one axis, cut off at the precision of `dtype`."""
-    own = _filter(axis.basis, axis.ends, axis.size, float(jnp.finfo(dtype).eps))
-    return own._replace(read=own.write, write=own.read) if transposed else own
+    eps = float(jnp.finfo(dtype).eps)
+    own = _filter(axis.basis, axis.ends, axis.size, eps, recursive)
+    if not transposed:
+        return own
+    return Filter(own.poles[::-1], own.kernel, read=own.write, write=own.read)

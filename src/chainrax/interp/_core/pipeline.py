@@ -14,9 +14,9 @@ from chainrax._support.validation import choice
 from chainrax.interp._arguments import working_dtype
 from chainrax.interp._backends import native
 from chainrax.interp._bspline import BSpline, make_axis
+from chainrax.interp._core.evaluate import sample_coefficients
 from chainrax.interp._core.plan import Axis, Plan
 from chainrax.interp._core.prefilter import prefilter
-from chainrax.interp._core.primitives import sample_coefficients
 
 # SciPy continues the samples by this many before it filters them.
 _MARGIN = 12
@@ -113,11 +113,10 @@ class Pipeline:
             return jax.lax.complex(
                 *(self.evaluate(c, coords, f, batch, real) for c, f in halves)
             )
-        coords = coords.astype(coefficients.dtype)
         if self.plan.fixed_fill:
             fill = jnp.zeros((), coefficients.dtype)
         if any(mode == "constant" for *_, mode in self.margins):
-            coords = self._cut_at_the_samples(coords, fill)
+            coords = self._cut_at_the_samples(coords.astype(coefficients.dtype), fill)
         values = sample_coefficients(
             coefficients, coords, fill, plan=self.plan, batch=batch
         )

@@ -26,11 +26,11 @@ def _by_xla(data: jax.Array, *, plan: Plan, transposed: bool) -> list[jax.Array]
 
 
 def _by_kernel(data: jax.Array, *, plan: Plan, transposed: bool) -> list[jax.Array]:
-    batch = data.ndim - len(plan.axes) - 1
-    for dim, axis in _filtered_axes(plan):
-        factors = axis_filter(axis, data.dtype, transposed)
-        data = native.prefilter(data, factors, dim, batch)
-    return [data]
+    filters = {
+        dim: axis_filter(axis, data.dtype, transposed, recursive=True)
+        for dim, axis in _filtered_axes(plan)
+    }
+    return native.prefilter(data, filters, data.ndim - len(plan.axes) - 1)
 
 
 def prefilter(data: jax.Array, plan: Plan) -> jax.Array:

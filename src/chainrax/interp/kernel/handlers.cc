@@ -1,230 +1,34 @@
-// The entry points for XLA: decoding a call, and sharing its work among threads.
-#include <algorithm>
-#include <atomic>
+// The entry points for XLA, which cut a call into jobs.
 #include <cstdlib>
 #include <cstring>
-#include <memory>
-#include <thread>
-#include <vector>
 
 #ifdef __linux__
 #include <sys/mman.h>
 #endif
 
-#include "kernel.h"
-#include "xla/ffi/api/ffi.h"
-
-namespace ffi = xla::ffi;
+#include "decode.h"
+#include "threads.h"
 
 namespace chainrax {
 namespace {
 
 using Numbers = ffi::Span<const double>;
+using Buffer = ffi::AnyBuffer;
 
-constexpr int64_t kGrain = 1 << 15;  // Elements that are worth a task of their own.
-
+#ifdef CHAINRAX_X86
 bool UsesAvx2() {
-#ifdef CHAINRAX_HAS_AVX2
   static const bool uses = [] {
     const char* wish = std::getenv("CHAINRAX_ISA");
-    return !(wish && std::strcmp(wish, "baseline") == 0) &&
-           __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+           !(wish && std::strcmp(wish, "baseline") == 0);
   }();
   return uses;
-#else
-  return false;
-#endif
 }
-
-#ifdef CHAINRAX_HAS_AVX2
 #define CHAINRAX_BEST(call) (UsesAvx2() ? avx2::call : baseline::call)
 #else
+bool UsesAvx2() { return false; }
 #define CHAINRAX_BEST(call) baseline::call
 #endif
-
-int64_t DivideUp(int64_t a, int64_t b) { return (a + b - 1) / b; }
-
-// Runs body(0) to body(count - 1), where each handles about `cost` elements. The caller
-// takes part and waits only for work that has begun, so a busy pool cannot deadlock.
-template <class Body>
-void ParallelFor(ffi::ThreadPool& pool, int64_t count, int64_t cost, const Body& body) {
-  const int64_t batch = DivideUp(kGrain, std::max<int64_t>(cost, 1));
-  const int64_t tasks = DivideUp(count, batch);
-  struct Progress {
-    std::atomic<int64_t> next{0}, done{0};
-  };
-  auto progress = std::make_shared<Progress>();
-  const auto work = [progress, tasks, batch, count, body = &body] {
-    for (int64_t task; (task = progress->next++) < tasks; ++progress->done) {
-      const int64_t end = std::min(count, (task + 1) * batch);
-      for (int64_t item = task * batch; item < end; ++item) (*body)(item);
-    }
-  };
-  for (int64_t helper = std::min(tasks, pool.num_threads()); helper > 1; --helper) {
-    pool.Schedule([work] { work(); });
-  }
-  work();
-  while (progress->done < tasks) std::this_thread::yield();
-}
-
-// The layout is that of `_encode` in _native.py.
-template <class T>
-Plan<T> Decode(Numbers numbers, ffi::AnyBuffer data) {
-  const double* next = numbers.begin();
-  Plan<T> plan;
-  plan.channels = data.dimensions().back();
-  for (int* field : {&plan.rank, &plan.width, &plan.slabs, &plan.reverse})
-    *field = *next++;
-  for (int k = 0; k < plan.rank; ++k) {
-    Axis<T>& a = plan.axes[k];
-    for (int* field : {&a.size, &a.lead, &a.low, &a.high, &a.first_inner, &a.last_inner,
-                       &a.extrapolation}) {
-      *field = *next++;
-    }
-    for (bool* field : {&a.rounds, &a.wraps, &a.still}) *field = *next++;
-    for (T* field : {&a.lower, &a.upper, &a.shift, &a.scale, &a.offset})
-      *field = *next++;
-    const int pieces = *next++;
-    for (int piece = 0; piece < pieces; ++piece) {
-      for (int tap = 0; tap < plan.width; ++tap, next += plan.width) {
-        std::copy_n(next, plan.width, a.table[piece][tap]);
-      }
-    }
-  }
-  return plan;
-}
-
-// A batch of images with their points, cut into jobs.
-template <class T>
-class Batch {
- public:
-  Batch(Numbers numbers, ffi::AnyBuffer data, ffi::AnyBuffer coords)
-      : plan(Decode<T>(numbers, data)),
-        columns(coords.dimensions().back()),
-        data_(data.typed_data<T>()),
-        coords_(coords.typed_data<T>()) {
-    pixels = int64_t{plan.channels} * std::max(plan.slabs, 1);
-    for (int k = 0; k < plan.rank; ++k) pixels *= plan.axes[k].size;
-    images = pixels ? data.element_count() / pixels : 0;
-    points = images ? coords.element_count() / columns / images : 0;
-  }
-
-  // `finish` adds the outputs to a job, given its image and its first point overall.
-  template <class Finish>
-  void Run(int64_t image, int64_t first, int64_t count, const Finish& finish) const {
-    const int64_t point = image * points + first;
-    Job<T> job = {};
-    job.data = data_ + image * pixels;
-    job.coords = coords_ + point * columns;
-    job.points = count;
-    job.end_row = plan.axes[0].size;
-    finish(job, image, point);
-    CHAINRAX_BEST(Sample(plan, job));
-  }
-
-  template <class Finish>
-  void RunByPoints(ffi::ThreadPool& pool, const Finish& finish) const {
-    constexpr int64_t kRun = 16 * kBlock;
-    const int64_t runs = DivideUp(points, kRun);
-    ParallelFor(pool, images * runs, Cost(std::min(points, kRun)), [&](int64_t item) {
-      const int64_t first = item % runs * kRun;
-      Run(item / runs, first, std::min(kRun, points - first), finish);
-    });
-  }
-
-  int64_t Cost(int64_t count) const { return count * (plan.channels + 3); }
-
-  const Plan<T> plan;
-  const int64_t columns;
-  int64_t images, pixels, points;
-
- private:
-  const T* data_;
-  const T* coords_;
-};
-
-template <class T>
-void Value(ffi::ThreadPool& pool, const Batch<T>& batch, const T* fill, T* values) {
-  batch.RunByPoints(pool, [&](Job<T>& job, int64_t image, int64_t point) {
-    job.fill = fill[image];
-    job.values = values + point * batch.plan.channels;
-  });
-}
-
-// Threads own whole images, or bands of one. So each pixel sums its points in one fixed
-// order, and no thread needs a copy of the gradient.
-template <class T>
-void Pullback(ffi::ThreadPool& pool, const Batch<T>& batch, const T* cotangents,
-              T* d_data, T* d_coords) {
-  const auto for_coords = [&](Job<T>& job, int64_t, int64_t point) {
-    job.cotangents = cotangents + point * batch.plan.channels;
-    job.d_coords = d_coords ? d_coords + point * batch.columns : nullptr;
-  };
-  if (!d_data) return batch.RunByPoints(pool, for_coords);
-
-  const int64_t threads = std::max<int64_t>(pool.num_threads(), 1);
-  const int64_t rows = batch.plan.axes[0].size, cost = batch.Cost(batch.points);
-  int64_t bands = 1;
-  if (batch.images && batch.images < threads) {
-    bands = std::min(
-        {DivideUp(threads, batch.images), DivideUp(rows, 8), 1 + cost / kGrain / 4});
-  }
-  if (bands > 1 && d_coords) batch.RunByPoints(pool, for_coords);
-  ParallelFor(pool, batch.images * bands, cost + batch.pixels / 4, [&](int64_t item) {
-    batch.Run(
-        item / bands, 0, batch.points, [&](Job<T>& job, int64_t image, int64_t point) {
-          for_coords(job, image, point);
-          if (bands > 1) job.d_coords = nullptr;
-          job.d_data = d_data + image * batch.pixels;
-          job.first_row = rows * (item % bands) / bands;
-          job.end_row = rows * (item % bands + 1) / bands;
-          const int64_t slabs = std::max(batch.plan.slabs, 1),
-                        row = batch.pixels / slabs / rows;
-          for (int64_t slab = 0; slab < slabs; ++slab) {
-            T* start = job.d_data + slab * rows * row;
-            std::fill(start + job.first_row * row, start + job.end_row * row, T{0});
-          }
-        });
-  });
-}
-
-// The layout is that of `prefilter` in _native.py.
-template <class T>
-void Prefilter(ffi::ThreadPool& pool, Numbers numbers, ffi::AnyBuffer input, T* data) {
-  if (input.element_count() == 0) return;
-  if (data != input.untyped_data())
-    std::memcpy(data, input.untyped_data(), input.size_bytes());
-  const auto dims = input.dimensions();
-  const size_t axis = dims.size() - size_t(numbers[0]);
-  const std::vector<T> factors(numbers.begin() + 5, numbers.end());
-  const Filter<T> filter = {dims[axis],
-                            int64_t(numbers[1]),
-                            int(numbers[2]),
-                            T(numbers[3]),
-                            T(numbers[4]),
-                            factors.data(),
-                            factors.data() + factors.size() / 2};
-  int64_t inner = 1;
-  for (size_t k = axis + 1; k < dims.size(); ++k) inner *= dims[k];
-  const int64_t slab = filter.size * inner, outer = input.element_count() / slab;
-
-  const bool is_wide = inner >= 8;
-  const int64_t lanes = is_wide ? kMaxLanes : filter.size > 128 ? 8 : 16;
-  const int64_t groups = DivideUp(is_wide ? inner : outer, lanes);
-  const int64_t cost = filter.size * (is_wide ? std::min(inner, lanes) : lanes * inner);
-  ParallelFor(pool, is_wide ? outer * groups : groups, cost, [&](int64_t item) {
-    const int64_t first = item % groups * lanes;
-    const int count = std::min(lanes, (is_wide ? inner : outer) - first);
-    if (is_wide) {
-      const Lines<T> lines = {data + item / groups * slab + first, inner, 1, count};
-      return CHAINRAX_BEST(Solve(filter, lines));
-    }
-    for (int64_t channel = 0; channel < inner; ++channel) {
-      const Lines<T> lines = {data + first * slab + channel, inner, slab, count};
-      CHAINRAX_BEST(Solve(filter, lines));
-    }
-  });
-}
 
 // A large result is often fresh memory, and faulting it in by small pages can take as
 // long as computing it. NumPy asks for huge pages from the same size on.
@@ -239,52 +43,212 @@ void AdviseHugePages([[maybe_unused]] ffi::AnyBuffer buffer) {
 #endif
 }
 
-template <class Body>
-ffi::Error WithType(ffi::AnyBuffer buffer, const Body& body) {
-  if (buffer.element_type() == ffi::F32) {
-    body(float{});
-  } else if (buffer.element_type() == ffi::F64) {
-    body(double{});
-  } else {
-    return ffi::Error::InvalidArgument("chainrax's kernel takes float32 or float64");
+// An array of a batch. Along a batch axis of length 1, it serves every image.
+template <class T>
+class Batched {
+ public:
+  Batched() = default;
+  Batched(Buffer buffer, Buffer result, int batch)
+      : start_(buffer.typed_data<std::remove_const_t<T>>()),
+        own_(buffer.dimensions().begin()),
+        full_(result.dimensions().begin()),
+        batch_(batch) {
+    for (size_t k = batch; k < buffer.dimensions().size(); ++k) size *= own_[k];
   }
-  return ffi::Error::Success();
-}
 
-using Buffer = ffi::AnyBuffer;
-using Result = ffi::Result<ffi::AnyBuffer>;
+  T* At(int64_t image, int64_t element = 0) const {
+    if (!start_) return nullptr;
+    int64_t stride = size;
+    for (int k = batch_ - 1; k >= 0; stride *= own_[k], image /= full_[k--]) {
+      if (own_[k] > 1) element += image % full_[k] * stride;
+    }
+    return start_ + element;
+  }
+  explicit operator bool() const { return start_; }
 
-ffi::Error ValueCall(ffi::ThreadPool pool, Numbers plan, Buffer data, Buffer coords,
-                     Buffer fill, Result values) {
-  AdviseHugePages(*values);
-  return WithType(data, [&](auto zero) {
-    using T = decltype(zero);
-    Value(pool, Batch<T>(plan, data, coords), fill.typed_data<T>(),
-          values->typed_data<T>());
-  });
-}
+  int64_t size = 1;  // Of one image's part.
 
-// A gradient that is not wanted has an empty buffer.
-ffi::Error PullbackCall(ffi::ThreadPool pool, Numbers plan, Buffer data, Buffer coords,
-                        Buffer cotangents, Result d_data, Result d_coords) {
-  AdviseHugePages(*d_data);
-  AdviseHugePages(*d_coords);
-  return WithType(data, [&](auto zero) {
-    using T = decltype(zero);
-    const auto wanted = [](Result& r) {
-      return r->element_count() ? r->typed_data<T>() : nullptr;
+ private:
+  T* start_ = nullptr;
+  const int64_t *own_ = nullptr, *full_ = nullptr;
+  int batch_ = 0;
+};
+
+// A gather or a scatter. Its operands come in the order of `Operands` in _core/task.py.
+template <class T, class Coordinate>
+class Call {
+ public:
+  Call(Numbers numbers, ffi::RemainingArgs args, ffi::RemainingRets results,
+       bool gathers)
+      : decoded_(numbers.begin()), plan_(decoded_.plan) {
+    const Buffer first = **results.get<Buffer>(0);
+    size_t arg = 0, result = 0;
+    const auto read = [&](auto& array, bool is_given) {
+      if (is_given) array = {*args.get<Buffer>(arg++), first, decoded_.batch};
     };
-    if (!wanted(d_data) && !wanted(d_coords)) return;
-    Pullback(pool, Batch<T>(plan, data, coords), cotangents.typed_data<T>(),
-             wanted(d_data), wanted(d_coords));
-  });
+    const auto write = [&](Batched<T>& array, bool is_wanted) {
+      if (!is_wanted) return;
+      const Buffer buffer = **results.get<Buffer>(result++);
+      AdviseHugePages(buffer);
+      array = {buffer, first, decoded_.batch};
+    };
+    read(coords_, true);
+    read(data_, gathers ? plan_.summed.count : plan_.probed.count);
+    read(values_, !gathers);
+    read(weights_, decoded_.has_weights);
+    read(fill_, decoded_.has_fill);
+    write(gathered_, gathers);
+    write(sums_, !gathers && plan_.summed.count);
+    write(slopes_, plan_.probed.count);
+    for (int k = 0; k < decoded_.batch; ++k) images_ *= first.dimensions()[k];
+    points_ = coords_.size / plan_.columns;
+  }
+
+  void Run(ffi::ThreadPool& pool) const { sums_ ? ByBands(pool) : ByPoints(pool); }
+
+ private:
+  void ByPoints(ffi::ThreadPool& pool) const {
+    constexpr int64_t kRun = 32 * kBlock;
+    const int64_t runs = DivideUp(points_, kRun);
+    ParallelFor(pool, images_ * runs, Cost(std::min(points_, kRun)), [&](int64_t item) {
+      const int64_t first = item % runs * kRun;
+      const auto job = JobOf(item / runs, first, std::min(kRun, points_ - first));
+      CHAINRAX_BEST(Sample(plan_, job));
+    });
+  }
+
+  // Threads own whole images, or bands of one. So each pixel sums its points in one
+  // fixed order, and no thread needs a copy of the sums.
+  void ByBands(ffi::ThreadPool& pool) const {
+    const Axis<T>&axis = plan_.axes[plan_.band_axis], &slices = plan_.axes[kSlice];
+    const int64_t threads = std::max<int64_t>(pool.num_threads(), 1),
+                  cost = Cost(points_);
+    const int64_t bands = std::min(
+        {DivideUp(threads, images_), DivideUp(axis.size, 8), 1 + cost / kGrain / 4});
+    ParallelFor(pool, images_ * bands, cost + plan_.elements / 4, [&](int64_t item) {
+      auto job = JobOf(item / bands, 0, points_);
+      job.band_begin = axis.size * (item % bands) / bands;
+      job.band_end = axis.size * (item % bands + 1) / bands;
+      for (int slice = 0; slice < slices.size; ++slice) {
+        T* const start =
+            job.sums + slice * slices.stride + job.band_begin * axis.stride;
+        std::memset(start, 0,
+                    sizeof(T) * (job.band_end - job.band_begin) * axis.stride);
+      }
+      CHAINRAX_BEST(Sample(plan_, job));
+    });
+  }
+
+  Job<T, Coordinate> JobOf(int64_t image, int64_t first, int64_t count) const {
+    return {count,
+            coords_.At(image, first * plan_.columns),
+            data_.At(image),
+            weights_.At(image, first * plan_.summed.count),
+            fill_.At(image),
+            values_.At(image, first * plan_.channels),
+            gathered_.At(image, first * plan_.channels),
+            sums_.At(image),
+            slopes_.At(image, first * plan_.probed.count),
+            0,
+            plan_.axes[plan_.band_axis].size};
+  }
+
+  int64_t Cost(int64_t points) const { return points * (plan_.channels + 3); }
+
+  const Decoded<T> decoded_;
+  const Plan<T>& plan_;
+  Batched<const Coordinate> coords_;
+  Batched<const T> data_, values_, weights_, fill_;
+  Batched<T> gathered_, sums_, slopes_;
+  int64_t images_ = 1, points_;
+};
+
+ffi::Error WrongType() {
+  return ffi::Error::InvalidArgument("chainrax's kernel takes float32 or float64");
+}
+
+template <bool Gathers>
+ffi::Error SampleCall(ffi::ThreadPool pool, Numbers plan, ffi::RemainingArgs args,
+                      ffi::RemainingRets results) {
+  if (args.empty() || results.empty()) return WrongType();
+  const auto run = [&](auto real, auto coordinate) {
+    using Typed = Call<decltype(real), decltype(coordinate)>;
+    std::make_unique<Typed>(plan, args, results, Gathers)->Run(pool);
+    return ffi::Error::Success();
+  };
+  const auto real = (*results.get<Buffer>(0))->element_type();
+  const auto coordinate = args.get<Buffer>(0)->element_type();
+  if (real == ffi::F32 && coordinate == ffi::F32) return run(float{}, float{});
+  if (real == ffi::F32 && coordinate == ffi::F64) return run(float{}, double{});
+  if (real == ffi::F64 && coordinate == ffi::F64) return run(double{}, double{});
+  return WrongType();
+}
+
+// Filters one axis, and returns the numbers that follow its own. Their layout is that
+// of `prefilter` in _backends/native.py.
+template <class T>
+const double* FilterAxis(ffi::ThreadPool& pool, const double* numbers, Buffer buffer,
+                         const T* from, T* to) {
+  const auto dims = buffer.dimensions();
+  const size_t axis = dims.size() - size_t(*numbers++);
+  Filter<T> filter;
+  filter.size = dims[axis];
+  filter.edge = *numbers++;
+  filter.rank = *numbers++;
+  filter.pole_count = *numbers++;
+  for (int k = 0; k < filter.pole_count; ++k) filter.poles[k] = *numbers++;
+  const std::vector<T> factors(numbers, numbers + 2 * filter.edge * filter.rank);
+  filter.read = factors.data();
+  filter.write = factors.data() + factors.size() / 2;
+
+  int64_t step = 1;
+  for (size_t k = axis + 1; k < dims.size(); ++k) step *= dims[k];
+  const int64_t length = filter.size * step, arrays = buffer.element_count() / length;
+  constexpr int64_t kFewLanes = 32, kLongestTile = 1 << 14, kShortTile = 1 << 7;
+  if (step < kFewLanes && length <= kLongestTile) {
+    const int64_t count = kTileCount * (length <= kShortTile ? 4 : 1);
+    ParallelFor(pool, DivideUp(arrays, count), count * length, [&](int64_t item) {
+      struct alignas(64) Cells {
+        T cells[kTileCount];
+      };
+      const std::unique_ptr<Cells[]> tile(new Cells[count / kTileCount * length]);
+      const int64_t first = item * count, start = first * length;
+      const Lines<T> lines = {from + start,
+                              to + start,
+                              step,
+                              step,
+                              std::min(count, arrays - first),
+                              reinterpret_cast<T*>(tile.get())};
+      CHAINRAX_BEST(Solve(filter, lines));
+    });
+  } else {
+    const int64_t groups = DivideUp(step, kMaxLanes);
+    ParallelFor(pool, arrays * groups, length / groups, [&](int64_t item) {
+      const int64_t first = item % groups * kMaxLanes,
+                    start = item / groups * length + first;
+      const int64_t lanes = std::min<int64_t>(kMaxLanes, step - first);
+      const Lines<T> lines = {from + start, to + start, step, lanes, 1, nullptr};
+      CHAINRAX_BEST(Solve(filter, lines));
+    });
+  }
+  return numbers + factors.size();
 }
 
 ffi::Error PrefilterCall(ffi::ThreadPool pool, Numbers plan, Buffer data,
-                         Result result) {
-  return WithType(data, [&](auto zero) {
-    Prefilter(pool, plan, data, result->typed_data<decltype(zero)>());
-  });
+                         ffi::Result<Buffer> result) {
+  AdviseHugePages(*result);
+  const auto run = [&](auto real) {
+    using T = decltype(real);
+    const T* from = data.typed_data<T>();
+    T* const to = result->typed_data<T>();
+    for (const double* next = plan.begin(); next != plan.end(); from = to) {
+      next = FilterAxis(pool, next, data, from, to);
+    }
+    return ffi::Error::Success();
+  };
+  if (data.element_type() == ffi::F32) return run(float{});
+  if (data.element_type() == ffi::F64) return run(double{});
+  return WrongType();
 }
 
 auto Binding() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Attr<Numbers>("plan"); }
@@ -295,12 +259,10 @@ auto Binding() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Attr<Numbers>("p
 using namespace chainrax;
 
 #pragma GCC visibility push(default)
-XLA_FFI_DEFINE_HANDLER_SYMBOL(
-    chainrax_value, ValueCall,
-    Binding().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().Ret<Buffer>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(
-    chainrax_pullback, PullbackCall,
-    Binding().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().Ret<Buffer>().Ret<Buffer>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(chainrax_value, SampleCall<true>,
+                              Binding().RemainingArgs().RemainingRets());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(chainrax_pullback, SampleCall<false>,
+                              Binding().RemainingArgs().RemainingRets());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(chainrax_prefilter, PrefilterCall,
                               Binding().Arg<Buffer>().Ret<Buffer>());
 

@@ -9,69 +9,100 @@
 namespace chainrax {
 
 constexpr int kBlock = 128;  // Points whose weights fit the first-level cache.
-constexpr int kMaxAxes = 3;
-constexpr int kMaxWidth = 4;
+constexpr int kMaxWidth = 6;
 constexpr int kMaxPieces = 16;
-constexpr int kMaxRank = 4;
+constexpr int kMaxGhosts = 16;
+constexpr int kMaxSources = 4;
+constexpr int kMaxPoles = 2;
+constexpr int kMaxRank = 2 * kMaxPoles;
 
-enum Extrapolation { kFill, kFlat, kLine, kPeriodic, kReflect, kWrap };
+// A window is planes of rows of taps, in one slice of the data. An axis that the data
+// lacks has one sample and no coordinate.
+enum AxisName { kSlice, kPlane, kRow, kTap, kAxes };
 
-// See Axis and Pieces in _axis.py.
+enum Extrapolation { kFill, kFlat, kPeriodic, kReflect, kWrap };
+enum NotFinite { kTakesFill, kGivesNan, kReadsLower, kReadsUpper };
+
+// A coefficient beyond an end, as a sum of stored ones.
+template <class T>
+struct Ghost {
+  int count, sources[kMaxSources];
+  T factors[kMaxSources];
+};
+
+// See Axis and Ruler in _core/plan.py, and Pieces in _backends/pieces.py.
 template <class T>
 struct Axis {
-  int size, lead, low, high, first_inner, last_inner, extrapolation;
-  bool rounds, wraps, still;
-  T lower, upper, shift, scale, offset;
-  T table[kMaxPieces][kMaxWidth][kMaxWidth];  // [piece][tap][power]
+  int column;  // Of the coordinates; negative if there is none.
+  int size, width, lead, low, high, first_inner, last_inner, extrapolation, not_finite;
+  int origin, pieces, span, stride;
+  bool rounds_to_even, level_ends, wraps, is_convex;
+  double lower, upper, length, shift, scale, offset;
+  unsigned orders;              // A bit for each derivative that some term needs.
+  Ghost<T> ghosts[kMaxGhosts];  // Those before the start, then those after the end.
+  alignas(64) T table[kMaxWidth][kMaxWidth][kMaxWidth][kMaxPieces];
+  // That is [order][tap][power][piece].
+};
+
+// A partial derivative of the spline.
+struct Term {
+  int order[kAxes];
+  bool vanishes;
+};
+
+struct Terms {
+  const Term* terms;
+  int count;
 };
 
 template <class T>
 struct Plan {
-  int rank, width, channels;
-  int slabs;    // If not 0, a leading coordinate picks one of this many arrays.
-  int reverse;  // Whether the coordinates come in the opposite order to the axes.
-  Axis<T> axes[kMaxAxes];
+  int channels, columns, elements;  // The last counts one image's.
+  AxisName band_axis;               // Threads divide an image along it.
+  Terms summed;                     // What is gathered or scattered, with weights.
+  Terms probed;                     // What `slopes` holds.
+  Axis<T> axes[kAxes];
 };
 
-// One image, and a run of its points. Null pointers mark results that are not wanted.
-template <class T>
+// One image, and a run of its points. See gather and scatter in _core/primitives.py.
+// What is not given or not wanted is null.
+template <class T, class Coordinate>
 struct Job {
-  const T* data;
-  const T* coords;
   int64_t points;
-  T fill;
-  T* values;
-  const T* cotangents;
-  T* d_coords;
-  T* d_data;
-  int first_row, end_row;  // The part of d_data's first axis that this job owns.
+  const Coordinate* coords;
+  const T *data, *weights, *fill, *values;
+  T *gathered, *sums, *slopes;
+  int band_begin, band_end;  // The part of `sums` that this job owns.
 };
 
-// See Filter in _prefilter.py.
+// See Filter in _core/filters.py.
 template <class T>
 struct Filter {
   int64_t size, edge;
-  int rank;
-  T pole, gain;
+  int pole_count, rank;
+  T poles[kMaxPoles];
   const T* read;   // [edge][rank]
   const T* write;  // [edge][rank]
 };
 
-// Lines that are filtered side by side, in place.
+// What is filtered at once: `lanes` columns of an array of shape (filter.size, step),
+// or, if there is a tile, `count` whole such arrays.
 template <class T>
 struct Lines {
-  T* data;
-  int64_t step, lane_step;
-  int lanes;
+  const T* from;
+  T* to;
+  int64_t step, lanes, count;
+  T* tile;  // Has room for `count` arrays, rounded up to a multiple of kTileCount.
 };
 constexpr int kMaxLanes = 256;
+constexpr int kTileCount = 16;
 
-#define CHAINRAX_DECLARE(isa)                              \
-  namespace isa {                                          \
-  void Sample(const Plan<float>&, const Job<float>&);      \
-  void Sample(const Plan<double>&, const Job<double>&);    \
-  void Solve(const Filter<float>&, const Lines<float>&);   \
-  void Solve(const Filter<double>&, const Lines<double>&); \
+#define CHAINRAX_DECLARE(isa)                             \
+  namespace isa {                                         \
+  template <class T, class Coordinate>                    \
+  void Sample(const Plan<T>&, const Job<T, Coordinate>&); \
+  template <class T>                                      \
+  void Solve(const Filter<T>&, const Lines<T>&);          \
   }
 CHAINRAX_DECLARE(baseline)
 CHAINRAX_DECLARE(avx2)

@@ -1,279 +1,246 @@
 // The sampler's loop over blocks of points. CHAINRAX_ISA names the build.
-#include "windows.h"
-
-#ifdef __AVX2__
-#include "bilinear.h"
-#endif
+#include "few_channels.h"
+#include "many_channels.h"
+#include "one_point.h"
 
 namespace {
 
-// A point whose window wraps, or that lies on a line extrapolation: one tap at a time.
-template <class T, int D, int W>
-__attribute__((noinline)) void Unusual(const Plan<T>& plan, const Job<T>& job,
-                                       const Block<T, D, W>& block, int p,
-                                       int64_t point, T (*slopes)[kBlock]) {
-  const int channels = plan.channels;
-  T* values = job.values ? job.values + point * channels : nullptr;
-  for (int c = 0; values && c < channels; ++c) values[c] = 0;
-  T excess[D], sums[D] = {};
-  for (int k = 0; k < D; ++k) {
-    const bool is_line = plan.axes[k].extrapolation == kLine;
-    excess[k] = is_line && block.axes[k].excess[p] != 0
-                    ? block.axes[k].excess[p] / plan.axes[k].scale
-                    : 0;
-  }
-  for (int flat = 0; flat < block.kRows * W; ++flat) {
-    int taps[D], index[D], offset = block.base[p];
-    for (int k = D - 1, rest = flat; k >= 0; --k, rest /= W) {
-      taps[k] = rest % W;
-      index[k] = block.axes[k].start[p] + taps[k];
-      if (index[k] >= plan.axes[k].size) index[k] -= plan.axes[k].size;
-      offset += index[k] * block.strides[k];
-    }
-    const auto product = [&](int a, int b) CHAINRAX_LAMBDA {
-      T result = 1;
-      for (int k = 0; k < D; ++k)
-        result *= block.axes[k].At(taps[k], p, k == a || k == b);
-      return result;
-    };
-    const auto extended = [&](int by) CHAINRAX_LAMBDA {
-      T result = product(by, -1);
-      for (int k = 0; k < D && (by < 0 || excess[by] == 0); ++k) {
-        if (excess[k] != 0) result += excess[k] * product(by, k);
-      }
-      return result;
-    };
-    const T weight = extended(-1);
-    if (values) {
-      for (int c = 0; c < channels; ++c) values[c] += weight * job.data[offset + c];
-      continue;
-    }
-    const T* cotangents = job.cotangents + point * channels;
-    if (job.d_data && index[0] >= job.first_row && index[0] < job.end_row) {
-      for (int c = 0; c < channels; ++c)
-        job.d_data[offset + c] += weight * cotangents[c];
-    }
-    if (job.d_coords) {
-      T dot = 0;
-      for (int c = 0; c < channels; ++c) dot += cotangents[c] * job.data[offset + c];
-      for (int k = 0; k < D; ++k) sums[k] += dot * extended(k);
-    }
-  }
-  for (int k = 0; k < D; ++k) slopes[k][p] = sums[k];
-}
-
-// Returns false, having done little, if no point reaches the rows that the job owns.
-template <class T, int D, int W>
-bool LocateBlock(const Plan<T>& plan, const Job<T>& job, const T* coords,
-                 Block<T, D, W>& block) {
-  const int count = block.count, skip = plan.slabs ? 1 : 0;
-  for (int p = 0; p < count; ++p) block.state[p] = block.base[p] = 0;
-  for (int k = 0; k < D; ++k) {
-    const int column = skip + (plan.reverse ? D - 1 - k : k);
-    Locate(plan.axes[k], coords + column, D + skip, count, job.d_coords != nullptr,
-           block.axes[k], block.state);
-    if (k == 0 && job.end_row - job.first_row < plan.axes[0].size) {
-      int reaches = 0;
-      for (int p = 0; p < count; ++p) {
-        const int start = block.axes[0].start[p];
-        reaches |= ((start + W > job.first_row) & (start < job.end_row)) |
-                   (block.state[p] & kUnusual);
-      }
-      if (!reaches) return false;
-    }
-  }
-  for (int p = 0; plan.slabs && p < count; ++p) {
-    const T slab = coords[p * (D + 1)];
-    if (slab >= 0 && slab <= plan.slabs - 1) {
-      block.base[p] = int(slab) * plan.axes[0].size * block.strides[0];
-    } else {
-      block.state[p] |= kLost;
-    }
-  }
-  for (int p = 0; p < count; ++p) {
-    int offset = block.base[p];
-    CHAINRAX_UNROLL
-    for (int k = 0; k < D; ++k) offset += block.axes[k].start[p] * block.strides[k];
-    block.offset[p] = block.state[p] ? 0 : offset;
-  }
-  return true;
-}
-
-template <class T, int D, int W>
-void ListVisits(const Block<T, D, W>& block, int stride, Visits& visits) {
-  const int count = block.count, low = visits.first_row - W, high = visits.end_row;
-  uint8_t is_visited[kBlock];
-  for (int p = 0; p < count; ++p) {
-    const int start = block.axes[0].start[p];
-    is_visited[p] = (block.state[p] == 0) & (start > low) & (start < high);
-  }
-  int length = 0;
-  if (count == kBlock && stride == kStride) {
-    for (int first = 0; first < kStride; ++first) {
-      CHAINRAX_UNROLL
-      for (int k = 0; k < kBlock / kStride; ++k) {
-        visits.points[length] = first + k * kStride;
-        length += is_visited[first + k * kStride];
-      }
-    }
-    stride = 0;
-  }
-  for (int first = 0; first < stride; ++first) {
-    for (int p = first; p < count; p += stride) {
-      visits.points[length] = p;
-      length += is_visited[p];
-    }
-  }
-  visits.count = length;
-}
-
-template <class T, int D, int W>
-CHAINRAX_INLINE void FillLost(const Block<T, D, W>& __restrict block, T fill,
-                              int channels, T* __restrict values) {
-  const int count = block.count;
-  if (channels == 1) {
-    for (int p = 0; p < count; ++p)
-      values[p] = block.state[p] & kLost ? fill : values[p];
-    return;
-  }
-  uint8_t is_lost[kBlock + 8];
-  for (int p = 0; p < count; ++p) is_lost[p] = block.state[p] & kLost;
-  ForFlagged(is_lost, count, [&](int p) {
-    for (int c = 0; c < channels; ++c) values[int64_t{p} * channels + c] = fill;
-  });
-}
-
-template <int Skip, class T, int D, int W>
-void WriteSlopes(const Block<T, D, W>& __restrict block, T (*__restrict slopes)[kBlock],
-                 bool reverse, T* __restrict out) {
-  const T* columns[D];
-  for (int k = 0; k < D; ++k) columns[k] = slopes[reverse ? D - 1 - k : k];
-  const int count = block.count;
-  for (int p = 0; p < count; ++p) {
-    if (Skip) out[p * (D + Skip)] = 0;
-    CHAINRAX_UNROLL
-    for (int k = 0; k < D; ++k) {
-      const T slope = columns[k][p];
-      out[p * (D + Skip) + Skip + k] = block.state[p] & kLost ? 0 : slope;
-    }
-  }
-}
-
-template <class T, int D, int W>
-struct Loops {
-  using Points = Block<T, D, W>;
-  void (*values)(const Points&, const T*, int, T*);
-  void (*slopes)(const Points&, const T*, int, const T*, T (*)[kBlock]);
-  void (*scatter)(const Points&, const Visits&, int, const T*, T*);
-
-  template <class Kind>
-  static Loops Of() {
-    return {Kind::Values, Kind::Slopes, Kind::Scatter};
-  }
-  static Loops For(int channels) {
-    if constexpr (W == 2) {
-      if (channels == 1) return Of<Pairs<T, D>>();
-    } else {
-      if (channels == 1) return Of<FewChannels<T, D, W, 1>>();
-    }
-    if constexpr (sizeof(T) == 4) {
-      if (channels == 2) return Of<FewChannels<T, D, W, 2>>();
-      if (channels == 4) return Of<FewChannels<T, D, W, 4>>();
-    }
-    if (channels == 3) return Of<FewChannels<T, D, W, 3>>();
-    return Of<ManyChannels<T, D, W>>();
-  }
-};
-
-// Under a smooth warp, the points to come read the rows just beyond these windows.
-template <class T, int D, int W>
-CHAINRAX_INLINE void PrefetchRows(const Block<T, D, W>& block, const T* array,
-                                  int channels) {
-  if (!array || channels > 4) return;
-  const int64_t rows = int64_t{W + 1} * block.strides[0], least = 4 * kBlock * channels;
-  const auto ahead =
-      reinterpret_cast<uintptr_t>(array) + sizeof(T) * (rows > least ? rows : least);
-  for (int p = 0; p < block.count; p += channels == 1 ? 8 : 4) {
-    __builtin_prefetch(
-        reinterpret_cast<const void*>(ahead + sizeof(T) * block.offset[p]));
-  }
-}
-
-template <class T, int D, int W>
-void RunJob(const Plan<T>& plan, const Job<T>& job, int64_t begin) {
-  const int channels = plan.channels, columns = D + (plan.slabs ? 1 : 0);
-  const auto loops = Loops<T, D, W>::For(channels);
-  Block<T, D, W> block;
-  block.strides[D - 1] = channels;
-  for (int k = D - 1; k > 0; --k)
-    block.strides[k - 1] = block.strides[k] * plan.axes[k].size;
-  Visits visits;
-  visits.first_row = job.first_row;
-  visits.end_row = job.end_row;
-  visits.is_banded = job.end_row - job.first_row < plan.axes[0].size;
-  alignas(64) T slopes[D][kBlock] = {};
-
-  bool may_be_unusual = false;
-  for (int k = 0; k < D; ++k) {
-    may_be_unusual |= plan.axes[k].wraps || plan.axes[k].extrapolation == kLine;
-  }
-  // A short last block would cost nearly as much as a full one.
-  const int64_t blocks = job.points / kBlock + 1;
-  const int length =
-      job.points > 8 * kBlock ? kBlock : (job.points / blocks + 8) / 8 * 8;
-
-  for (int64_t first = begin; first < job.points; first += length) {
-    const int count = block.count = Clamp<int64_t>(job.points - first, 0, length);
-    PrefetchStream(job.cotangents, first, count, channels);
-    PrefetchStream(job.values, first, count, channels);
-    if (!LocateBlock(plan, job, job.coords + first * columns, block)) continue;
-    PrefetchStream(job.d_coords, first, count, columns);
-    PrefetchRows(block, job.values || job.d_coords ? job.data : nullptr, channels);
-
-    if (job.values) {
-      T* values = job.values + first * channels;
-      loops.values(block, job.data, channels, values);
-      FillLost(block, job.fill, channels, values);
-    }
-    if (job.d_coords) {
-      loops.slopes(block, job.data, channels, job.cotangents + first * channels,
-                   slopes);
-    }
-    PrefetchStream(job.coords, first + count, length, columns);
-    if (job.d_data) {
-      PrefetchRows<T>(block, job.d_data, channels);
-      if (W > 2 || channels > 1 || visits.is_banded) {
-        ListVisits(block, channels % 4 == 0 && channels > 4 ? 1 : kStride, visits);
-      }
-      loops.scatter(block, visits, channels, job.cotangents + first * channels,
-                    job.d_data);
-    }
-    for (int p = 0; may_be_unusual && p < count; ++p) {
-      if (block.state[p] == kUnusual) Unusual(plan, job, block, p, first + p, slopes);
-    }
-    if (job.d_coords) {
-      T* out = job.d_coords + first * columns;
-      if (plan.slabs) WriteSlopes<1>(block, slopes, plan.reverse, out);
-      if (!plan.slabs) WriteSlopes<0>(block, slopes, plan.reverse, out);
-    }
-  }
-}
-
+// The steps of one job. All but the first work on the block that `Place` located.
 template <class T>
-void Dispatch(const Plan<T>& plan, const Job<T>& job) {
-  int64_t done = 0;
-#ifdef __AVX2__
-  if constexpr (sizeof(T) == 4) done = Bilinear(plan, job);
-#endif
-  constexpr void (*kRunners[2][3])(const Plan<T>&, const Job<T>&, int64_t) = {
-      {RunJob<T, 2, 2>, RunJob<T, 2, 3>, RunJob<T, 2, 4>},
-      {RunJob<T, 3, 2>, RunJob<T, 3, 3>, RunJob<T, 3, 4>}};
-  if (done < job.points) kRunners[plan.rank - 2][plan.width - 2](plan, job, done);
-}
+class Sampler {
+ public:
+  // `by_term` has room for a column of each summed and each probed term.
+  Sampler(const Plan<T>& plan, Band band, Column<T>* by_term)
+      : plan_(plan),
+        window_(plan),
+        band_(band),
+        weights_(by_term),
+        slopes_(by_term + plan.summed.count) {
+    const int row = window_.taps * window_.channels;
+    last_offset_ = plan.elements - (window_.planes - 1) * window_.plane_stride -
+                   (window_.rows - 1) * window_.row_stride - InStrips<T>(row);
+    has_few_channels_ = window_.channels <= kFewChannels && last_offset_ >= 0;
+    if (!has_few_channels_) last_offset_ = plan.elements;
+    for (int p = 0; p < kBlock; ++p) block_.weights[0][0][0][p] = 1;  // For no planes.
+    for (int j = 0; j < plan.probed.count; ++j) {
+      for (int p = 0; p < kBlock && plan.probed.terms[j].vanishes; ++p)
+        slopes_[j][p] = 0;
+    }
+  }
+
+  // Returns false, having done little, if the block is left to other bands.
+  template <class S>
+  bool Place(const S* coords, int count) {
+    block_.count = count;
+    const int padded = block_.padded = (count + kLanes<T> - 1) / kLanes<T> * kLanes<T>;
+    alignas(64) Column<S> columns[kAxes];
+    Unpack(coords, plan_.columns, count, padded, columns);
+    for (int p = 0; p < kBlock; ++p) block_.state[p] = block_.offset[p] = 0;
+    const auto locate = [&](int k) {
+      const Axis<T>& axis = plan_.axes[k];
+      if (axis.column >= 0)
+        Locate(axis, columns[axis.column], block_.places[k], block_);
+    };
+    locate(band_.axis);
+    if (!OwnsBlock() && !ReachesBand()) return false;
+    for (int k = 0; k < kAxes; ++k) {
+      if (k != band_.axis) locate(k);
+    }
+    // The last strip of a row may reach past its window, but not past the image.
+    const int last_offset = last_offset_;
+    int states = 0;
+    for (int p = 0; p < padded; ++p) {
+      states |= block_.state[p] |= block_.offset[p] > last_offset ? kAlone : 0;
+      block_.offset[p] = Min(block_.offset[p], last_offset);
+    }
+    block_.states = states;
+    WeighAll(plan_, block_);
+    return true;
+  }
+
+  // Of the bands that a block reaches, that of its first point finds its slopes.
+  bool OwnsBlock() const {
+    const int start = block_.places[band_.axis].start[0];
+    return start >= band_.begin && start < band_.end;
+  }
+
+  void Read(const T* values, const T* weights) {
+    const int count = block_.count, padded = block_.padded;
+    values_ = values;
+    if (values && has_few_channels_) {
+      Unpack(values, window_.channels, count, padded, by_channel_);
+    }
+    given_weights_ = weights;
+    if (weights) Unpack(weights, plan_.summed.count, count, padded, weights_);
+  }
+
+  void Gather(const T* data, const T* fill, T* out) {
+    const int64_t channels = window_.channels;
+    if (has_few_channels_ && plan_.summed.count) {
+      GatherFew(plan_, block_, data, Weights(), fill, out);
+    } else {
+      WithConstant<kMaxWidth>(window_.taps, [&](auto taps) {
+        GatherMany<taps>(plan_, block_, data, Weights(), fill, out);
+      });
+    }
+    SingleOutNonFinite(out, channels);
+    ForAlone([&](int p) {
+      GatherOne(plan_, block_, p, data, Weights(), out + p * channels);
+    });
+    for (int p = 0; fill && block_.states & kNan && p < block_.count; ++p) {
+      for (int c = 0; block_.state[p] & kNan && c < channels; ++c) {
+        out[p * channels + c] = __builtin_nan("");
+      }
+    }
+  }
+
+  void Scatter(T* sums) {
+    const int64_t channels = window_.channels;
+    SingleOutNonFinite(values_, channels);
+    if (given_weights_) SingleOutNonFinite(given_weights_, plan_.summed.count);
+    const bool is_square = has_few_channels_ && window_.rows == window_.taps;
+    for (int j = 0; j < plan_.summed.count; ++j) {
+      const Term& term = plan_.summed.terms[j];
+      const T* weights = given_weights_ ? weights_[j] : nullptr;
+      uint8_t visits[kBlock + 1];
+      const int count = ListVisits(weights, is_square ? kStride : 1, visits);
+      if (!count) continue;
+      WithConstant<kMaxWidth>(window_.taps, [&](auto taps) {
+        constexpr int W = taps;
+        if (!is_square) {
+          return ScatterMany<W>(window_, block_, term, values_, weights, visits, count,
+                                band_, sums);
+        }
+        WithConstant<kFewChannels>(channels, [&](auto c) {
+          const auto scatter = band_.axis == kPlane ? ScatterSquares<W, c, true, T>
+                                                    : ScatterSquares<W, c, false, T>;
+          scatter(window_, block_, term, by_channel_, weights, visits, count, band_,
+                  sums);
+        });
+      });
+    }
+    ForAlone([&](int p) {
+      ScatterOne(plan_, block_, p, values_ + p * channels, Weights(), band_, sums);
+    });
+  }
+
+  void Probe(const T* data, T* out) {
+    const int64_t terms = plan_.probed.count;
+    if (has_few_channels_) {
+      ProbeFew(plan_, block_, data, by_channel_, slopes_);
+    } else {
+      WithConstant<kMaxWidth>(window_.taps, [&](auto taps) {
+        ProbeMany<taps>(plan_, block_, data, values_, slopes_);
+      });
+    }
+    Pack(slopes_, terms, block_.count, out);
+    SingleOutNonFinite(out, terms);
+    ForAlone([&](int64_t p) {
+      ProbeOne(plan_, block_, p, data, values_ + p * window_.channels, out + p * terms);
+    });
+  }
+
+ private:
+  // Neighbours' rows overlap in part, and a load that straddles a recent store stalls.
+  // So a scatter of rows takes every eighth point in turn.
+  static constexpr int kStride = 8;
+
+  const Column<T>* Weights() const { return given_weights_ ? weights_ : nullptr; }
+
+  CHAINRAX_INLINE bool IsInBand(int start) const {
+    return (start > band_.begin - plan_.axes[band_.axis].span) & (start < band_.end);
+  }
+
+  bool ReachesBand() const {
+    const int* starts = block_.places[band_.axis].start;
+    int reaches = 0;
+    for (int p = 0; p < block_.padded; ++p) {
+      reaches |= IsInBand(starts[p]) | (block_.state[p] & kAlone);
+    }
+    return reaches;
+  }
+
+  // The points that a vectorised scatter visits, in order. Returns how many.
+  int ListVisits(const T* weights, int stride, uint8_t* __restrict visits) const {
+    const int* starts = block_.places[band_.axis].start;
+    const int count = block_.count;
+    int is_visited[kBlock], length = 0;
+    for (int p = 0; p < block_.padded; ++p) {
+      is_visited[p] = ((block_.state[p] & kSkipped) == 0) & IsInBand(starts[p]);
+    }
+    for (int p = 0; weights && p < block_.padded; ++p) is_visited[p] &= weights[p] != 0;
+    const auto visit = [&](int p) CHAINRAX_LAMBDA {
+      visits[length] = p;
+      length += is_visited[p];
+    };
+    for (int first = 0; first < stride; ++first) {
+      if (count == kBlock && stride == kStride) {
+        CHAINRAX_UNROLL
+        for (int k = 0; k < kBlock; k += kStride) visit(first + k);
+      } else {
+        for (int p = first; p < count; p += stride) visit(p);
+      }
+    }
+    return length;
+  }
+
+  // Marks the points at an end that have a number in `rows` that is not finite.
+  void SingleOutNonFinite(const T* rows, int64_t width) {
+    if (!(block_.states & kFolded) || AreFinite(rows, block_.count * width)) return;
+    for (int p = 0; p < block_.count; ++p) {
+      if (block_.state[p] == kFolded && !AreFinite(rows + p * width, width)) {
+        block_.states |= block_.state[p] |= kAlone;
+      }
+    }
+  }
+
+  template <class Visit>
+  CHAINRAX_INLINE void ForAlone(Visit visit) const {
+    for (int p = 0; block_.states & kAlone && p < block_.count; ++p) {
+      if ((block_.state[p] & kSkipped) == kAlone) visit(p);
+    }
+  }
+
+  Block<T> block_;
+  alignas(64) Column<T> by_channel_[kFewChannels];
+  const Plan<T>& plan_;
+  const Window window_;
+  const Band band_;
+  Column<T>*const weights_, *const slopes_;
+  const T *values_, *given_weights_;
+  int64_t last_offset_;
+  bool has_few_channels_;
+};
 
 }  // namespace
 
 namespace chainrax::CHAINRAX_ISA {
-void Sample(const Plan<float>& plan, const Job<float>& job) { Dispatch(plan, job); }
-void Sample(const Plan<double>& plan, const Job<double>& job) { Dispatch(plan, job); }
+
+template <class T, class S>
+void Sample(const Plan<T>& plan, const Job<T, S>& job) {
+  const int terms = plan.summed.count + plan.probed.count;
+  void* by_term = __builtin_alloca_with_align((terms + 1) * sizeof(Column<T>), 512);
+  Sampler<T> sampler(plan, {plan.band_axis, job.band_begin, job.band_end},
+                     static_cast<Column<T>*>(by_term));
+  for (int64_t first = 0; first < job.points; first += kBlock) {
+    const auto at = [first](auto* rows, int width) {
+      return rows ? rows + first * width : nullptr;
+    };
+    const int count = Min<int64_t>(job.points - first, kBlock);
+    if (!sampler.Place(at(job.coords, plan.columns), count)) continue;
+    sampler.Read(at(job.values, plan.channels), at(job.weights, plan.summed.count));
+    if (job.gathered)
+      sampler.Gather(job.data, job.fill, at(job.gathered, plan.channels));
+    // Probing may single out points, and must not change the order of the sums.
+    if (job.sums) sampler.Scatter(job.sums);
+    if (job.slopes && sampler.OwnsBlock()) {
+      sampler.Probe(job.data, at(job.slopes, plan.probed.count));
+    }
+  }
+}
+
+template void Sample(const Plan<float>&, const Job<float, float>&);
+template void Sample(const Plan<float>&, const Job<float, double>&);
+template void Sample(const Plan<double>&, const Job<double, double>&);
+
 }  // namespace chainrax::CHAINRAX_ISA

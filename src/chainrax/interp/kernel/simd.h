@@ -1,10 +1,25 @@
-// Short runs of numbers in registers, on the vector extensions of GCC and Clang.
+// Numbers in registers, on the vector extensions of GCC and Clang.
 #ifndef CHAINRAX_SIMD_H_
 #define CHAINRAX_SIMD_H_
 
+#include <cstdint>
+#include <type_traits>
+#include <utility>
+
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
 #define CHAINRAX_INLINE inline __attribute__((always_inline))
 #define CHAINRAX_LAMBDA __attribute__((always_inline))
+#define CHAINRAX_OUTLINE __attribute__((noinline))
 #define CHAINRAX_UNROLL _Pragma("GCC unroll 16")
+// The next loop's arrays are the same or disjoint.
+#ifdef __clang__
+#define CHAINRAX_INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
+#else
+#define CHAINRAX_INDEPENDENT _Pragma("GCC ivdep")
+#endif
 
 namespace {
 
@@ -14,6 +29,9 @@ constexpr int kVectorBytes = 32;
 constexpr int kVectorBytes = 16;
 #endif
 
+template <class T>
+constexpr int kLanes = kVectorBytes / sizeof(T);
+
 template <class T, int N>
 struct VectorOf {
   typedef T Type __attribute__((vector_size(N * sizeof(T))));
@@ -22,10 +40,166 @@ template <class T>
 struct VectorOf<T, 1> {
   typedef T Type;
 };
+template <class T, int N = kLanes<T>>
+using Vector = typename VectorOf<T, N>::Type;
+
+// What comparing two vectors of T gives.
+template <class T>
+using Mask = decltype(Vector<T>() < Vector<T>());
+
+template <class T, int N = kLanes<T>>
+CHAINRAX_INLINE Vector<T, N> Load(const T* from) {
+  Vector<T, N> vector;
+  __builtin_memcpy(&vector, from, sizeof(vector));
+  return vector;
+}
+
+template <class T, class V>
+CHAINRAX_INLINE void Store(T* to, V vector) {
+  __builtin_memcpy(to, &vector, sizeof(vector));
+}
+
+template <class To, class From>
+CHAINRAX_INLINE To Convert(From vector) {
+  return __builtin_convertvector(vector, To);
+}
+
+template <class V, class T>
+CHAINRAX_INLINE V Broadcast(T value) {
+  return value - V{};
+}
+
+template <class V>
+CHAINRAX_INLINE V Max(V value, V low) {
+  return value > low ? value : low;  // In this order, NaN becomes `low`.
+}
+
+template <class V>
+CHAINRAX_INLINE V Min(V value, V high) {
+  return value < high ? value : high;
+}
+
+template <class V, class T>
+CHAINRAX_INLINE V Clamp(V value, T low, T high) {
+  return Min(Max(value, Broadcast<V>(low)), Broadcast<V>(high));
+}
+
+// Whether any bit is set.
+template <class V>
+CHAINRAX_INLINE bool Any(V vector) {
+#ifdef __AVX2__
+  if constexpr (sizeof(V) == 32) {
+    return !_mm256_testz_si256(__m256i(vector), __m256i(vector));
+  }
+#endif
+  uint64_t words[sizeof(V) / 8], bits = 0;
+  Store(words, vector);
+  for (uint64_t word : words) bits |= word;
+  return bits;
+}
+
+template <class T>
+bool AreFinite(const T* values, int64_t count) {
+  Mask<T> found = {};
+  int64_t k = 0;
+  for (; k + kLanes<T> <= count; k += kLanes<T>) {
+    found |= Mask<T>(Load(values + k) - Load(values + k));  // NaN, or else no bits.
+  }
+  bool are_finite = !Any(found);
+  for (; k < count; ++k) are_finite &= __builtin_isfinite(values[k]);
+  return are_finite;
+}
+
+// The largest table that `LookUp` reads in one instruction.
+template <class T>
+constexpr int kTableSize = kVectorBytes == 32 && sizeof(T) == 4 ? 8 : 0;
+
+template <class T>
+CHAINRAX_INLINE Vector<T> LookUp([[maybe_unused]] const T* table,
+                                 [[maybe_unused]] Mask<T> index) {
+#ifdef __AVX2__
+  if constexpr (sizeof(T) == 4) {
+    return _mm256_permutevar8x32_ps(Load(table), __m256i(index));
+  }
+#endif
+  __builtin_unreachable();
+}
+
+// A strip is 16 bytes. Shuffles within the strips of a vector are cheap everywhere.
+template <class T>
+constexpr int kStrip = 16 / sizeof(T);
+
+template <class T, int Half, std::size_t... I>
+CHAINRAX_INLINE Vector<T> Zip(Vector<T> a, Vector<T> b, std::index_sequence<I...>) {
+  constexpr int n = kStrip<T>;
+#define CHAINRAX_SOURCE (I % 2 * kLanes<T> + I / n * n + Half * n / 2 + I % n / 2)
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, CHAINRAX_SOURCE...);
+#else
+  return __builtin_shuffle(a, b, Mask<T>{CHAINRAX_SOURCE...});
+#endif
+#undef CHAINRAX_SOURCE
+}
+
+// One strip of numbers for each lane: `parts[k]` holds every lane's number k.
+template <class T>
+struct Strips {
+  static constexpr int kCount = kStrip<T>;
+  Vector<T> parts[kCount];
+
+  // `address(lane)` is where that lane's strip lies.
+  template <class Address>
+  static CHAINRAX_INLINE Strips Gather(Address address) {
+    Strips strips;
+    CHAINRAX_UNROLL
+    for (int k = 0; k < kCount; ++k) {
+      const auto strip = [&](int n) CHAINRAX_LAMBDA {
+        return Vector<float, 4>(Load<T, kCount>(address(n * kCount + k)));
+      };
+#ifdef __AVX2__
+      __m256 all = _mm256_insertf128_ps(_mm256_castps128_ps256(strip(0)), strip(1), 1);
+#else
+      auto all = strip(0);
+#endif
+      strips.parts[k] = Vector<T>(all);
+    }
+    return strips.Transposed();
+  }
+
+  template <class Address>
+  CHAINRAX_INLINE void Scatter(Address address) const {
+    const Strips strips = Transposed();
+    CHAINRAX_UNROLL
+    for (int k = 0; k < kCount; ++k) {
+      const auto all = Vector<float>(strips.parts[k]);
+#ifdef __AVX2__
+      Store(address(k), _mm256_castps256_ps128(all));
+      Store(address(kCount + k), _mm256_extractf128_ps(all, 1));
+#else
+      Store(address(k), all);
+#endif
+    }
+  }
+
+ private:
+  CHAINRAX_INLINE Strips Zipped() const {
+    constexpr auto lanes = std::make_index_sequence<kLanes<T>>();
+    Strips zipped;
+    CHAINRAX_UNROLL
+    for (int k = 0; k < kCount / 2; ++k) {
+      zipped.parts[2 * k] = Zip<T, 0>(parts[k], parts[k + kCount / 2], lanes);
+      zipped.parts[2 * k + 1] = Zip<T, 1>(parts[k], parts[k + kCount / 2], lanes);
+    }
+    return zipped;
+  }
+  CHAINRAX_INLINE Strips Transposed() const {
+    return kCount == 2 ? Zipped() : Zipped().Zipped();
+  }
+};
 
 template <class T>
 constexpr int HeadSize(int length) {
-  int size = kVectorBytes / sizeof(T);
+  int size = kLanes<T>;
   while (size > length) size /= 2;
   return size;
 }
@@ -34,18 +208,15 @@ constexpr int HeadSize(int length) {
 template <class T, int N>
 struct Run {
   static constexpr int kHead = HeadSize<T>(N);
-  typename VectorOf<T, kHead>::Type head;
+  Vector<T, kHead> head;
   Run<T, N - kHead> tail;
 
-  static CHAINRAX_INLINE Run Load(const T* from) {
-    Run run;
-    __builtin_memcpy(&run.head, from, sizeof(run.head));
-    run.tail = Run<T, N - kHead>::Load(from + kHead);
-    return run;
+  static CHAINRAX_INLINE Run At(const T* from) {
+    return {Load<T, kHead>(from), Run<T, N - kHead>::At(from + kHead)};
   }
-  CHAINRAX_INLINE void Store(T* to) const {
-    __builtin_memcpy(to, &head, sizeof(head));
-    tail.Store(to + kHead);
+  CHAINRAX_INLINE void Write(T* to) const {
+    Store(to, head);
+    tail.Write(to + kHead);
   }
   CHAINRAX_INLINE Run operator*(T factor) const {
     return {head * factor, tail * factor};
@@ -56,43 +227,35 @@ struct Run {
   CHAINRAX_INLINE Run operator+(const Run& other) const {
     return {head + other.head, tail + other.tail};
   }
+  // N must be a power of two.
   CHAINRAX_INLINE T Sum() const {
     T parts[N];
-    Store(parts);
+    Write(parts);
     if constexpr (N == 1) {
       return parts[0];
     } else {
       using Half = Run<T, N / 2>;
-      return (Half::Load(parts) + Half::Load(parts + N / 2)).Sum();
+      return (Half::At(parts) + Half::At(parts + N / 2)).Sum();
     }
   }
 };
 
 template <class T>
 struct Run<T, 0> {
-  static CHAINRAX_INLINE Run Load(const T*) { return {}; }
-  CHAINRAX_INLINE void Store(T*) const {}
+  static CHAINRAX_INLINE Run At(const T*) { return {}; }
+  CHAINRAX_INLINE void Write(T*) const {}
   CHAINRAX_INLINE Run operator*(T) const { return {}; }
   CHAINRAX_INLINE Run operator*(const Run&) const { return {}; }
   CHAINRAX_INLINE Run operator+(const Run&) const { return {}; }
 };
 
-CHAINRAX_INLINE float RoundDown(float x) { return __builtin_floorf(x); }
-CHAINRAX_INLINE double RoundDown(double x) { return __builtin_floor(x); }
-
-template <class T>
-CHAINRAX_INLINE int Floor(T x) {
-#if defined(__x86_64__) && !defined(__SSE4_1__)
-  return int(x) - (x < T(int(x)));  // There is no instruction for it.
-#else
-  return int(RoundDown(x));
-#endif
-}
-
-template <class T>
-CHAINRAX_INLINE T Clamp(T value, T low, T high) {
-  value = value > low ? value : low;  // In this order, NaN becomes `low`.
-  return value < high ? value : high;
+// Calls `body` with `value`, from 1 to Most, as a constant.
+template <int Most, class Body>
+CHAINRAX_INLINE void WithConstant(int value, Body body) {
+  if constexpr (Most > 1) {
+    if (value < Most) return WithConstant<Most - 1>(value, body);
+  }
+  body(std::integral_constant<int, Most>());
 }
 
 }  // namespace

@@ -1,0 +1,206 @@
+// Up to four channels. Each row of a window is read in strips, which are transposed so
+// that all arithmetic runs across the points, and one reading serves every derivative.
+#ifndef CHAINRAX_FEW_CHANNELS_H_
+#define CHAINRAX_FEW_CHANNELS_H_
+
+#include "block.h"
+
+namespace {
+
+constexpr int kFewChannels = 4;
+constexpr int kLongestRow = kMaxWidth * kFewChannels;
+constexpr int kMostSums = 3;  // Of the rows, at once: more would not fit the registers.
+
+// The elements that the strips of a row cover.
+template <class T>
+constexpr int InStrips(int length) {
+  return (length + kStrip<T> - 1) / kStrip<T> * kStrip<T>;
+}
+
+// Sums each window over its planes and rows, with the weights of N terms.
+template <int N, bool IsVolume, class T>
+CHAINRAX_OUTLINE void SumRows(const Window window, const Block<T>& __restrict block,
+                              const Term* const* terms, const T* __restrict data,
+                              Column<T> (*__restrict out)[kLongestRow]) {
+  const Column<T>*by_plane[N], *by_row[N];
+  for (int n = 0; n < N; ++n) {
+    by_plane[n] = block.Weights(*terms[n], kPlane);
+    by_row[n] = block.Weights(*terms[n], kRow);
+  }
+  for (int p = 0; p < block.padded; p += kLanes<T>) {
+    const int* offsets = block.offset + p;
+    for (int first = 0; first < window.taps * window.channels; first += kStrip<T>) {
+      Strips<T> sums[N] = {};
+      for (int z = 0; z < (IsVolume ? window.planes : 1); ++z) {
+        const T* row = data + first + z * window.plane_stride;
+        for (int y = 0; y < window.rows; ++y, row += window.row_stride) {
+          const auto strips = Strips<T>::Gather(
+              [&](int k) CHAINRAX_LAMBDA { return row + offsets[k]; });
+          CHAINRAX_UNROLL
+          for (int n = 0; n < N; ++n) {
+            Vector<T> weight = Load(by_row[n][y] + p);
+            if (IsVolume) weight *= Load(by_plane[n][z] + p);
+            CHAINRAX_UNROLL
+            for (int k = 0; k < kStrip<T>; ++k) {
+              sums[n].parts[k] += strips.parts[k] * weight;
+            }
+          }
+        }
+      }
+      CHAINRAX_UNROLL
+      for (int n = 0; n < N; ++n) {
+        CHAINRAX_UNROLL
+        for (int k = 0; k < kStrip<T>; ++k)
+          Store(out[n][first + k] + p, sums[n].parts[k]);
+      }
+    }
+  }
+}
+
+// Calls `use(j, c, p, value)` with term j's value in channel c at a vector of points.
+template <class T, class Use>
+CHAINRAX_INLINE void ForTerms(const Plan<T>& plan, const Block<T>& block, Terms list,
+                              const T* data, Use use) {
+  const Window window(plan);
+  const int padded = block.padded;
+  alignas(64) Column<T> rows[kMostSums][kLongestRow];
+  for (int first = 0, end = 0; first < list.count; first = end) {
+    // Terms that differ only along the last axis share their sum of the rows.
+    const Term* distinct[kMostSums];
+    int count = 0;
+    const auto find = [&](const Term& term) CHAINRAX_LAMBDA {
+      int n = 0;
+      while (n < count && (distinct[n]->order[kPlane] != term.order[kPlane] ||
+                           distinct[n]->order[kRow] != term.order[kRow])) {
+        ++n;
+      }
+      return n;
+    };
+    for (; end < list.count; ++end) {
+      if (list.terms[end].vanishes || find(list.terms[end]) < count) continue;
+      if (count == kMostSums) break;
+      distinct[count++] = list.terms + end;
+    }
+    if (!count) return;
+    WithConstant<kMostSums>(count, [&](auto n) CHAINRAX_LAMBDA {
+      (plan.band_axis == kPlane
+           ? SumRows<n, true, T>
+           : SumRows<n, false, T>)(window, block, distinct, data, rows);
+    });
+
+    for (int j = first; j < end; ++j) {
+      if (list.terms[j].vanishes) continue;
+      const Column<T>* row = rows[find(list.terms[j])];
+      const Column<T>* by_tap = block.Weights(list.terms[j], kTap);
+      WithConstant<kMaxWidth>(window.taps, [&](auto taps) CHAINRAX_LAMBDA {
+        for (int c = 0; c < window.channels; ++c) {
+          for (int p = 0; p < padded; p += kLanes<T>) {
+            Vector<T> value = Load(row[c] + p) * Load(by_tap[0] + p);
+            CHAINRAX_UNROLL
+            for (int x = 1; x < taps.value; ++x) {
+              value += Load(row[x * window.channels + c] + p) * Load(by_tap[x] + p);
+            }
+            use(j, c, p, value);
+          }
+        }
+      });
+    }
+  }
+}
+
+template <class T>
+CHAINRAX_OUTLINE void GatherFew(const Plan<T>& plan, const Block<T>& block,
+                                const T* data, const Column<T>* weights, const T* fill,
+                                T* out) {
+  alignas(64) Column<T> sums[kFewChannels];
+  ForTerms(plan, block, plan.summed, data,
+           [&](int j, int c, int p, Vector<T> value) CHAINRAX_LAMBDA {
+             if (weights) {
+               const Vector<T> weight = Load(weights[j] + p);
+               value = weight == 0 ? Vector<T>{} : value * weight;
+             }
+             Store(sums[c] + p, j ? Load(sums[c] + p) + value : value);
+           });
+  for (int c = 0; c < plan.channels && block.states & kFilled; ++c) {
+    const auto filler = Broadcast<Vector<T>>(fill ? fill[c] : 0);
+    for (int p = 0; p < block.padded; p += kLanes<T>) {
+      Store(sums[c] + p, block.IsFilled(p) ? filler : Load(sums[c] + p));
+    }
+  }
+  Pack(sums, plan.channels, block.count, out);
+}
+
+template <class T>
+CHAINRAX_OUTLINE void ProbeFew(const Plan<T>& plan, const Block<T>& block,
+                               const T* data, const Column<T>* values,
+                               Column<T>* slopes) {
+  ForTerms(plan, block, plan.probed, data,
+           [&](int j, int c, int p, Vector<T> value) CHAINRAX_LAMBDA {
+             value *= Load(values[c] + p);
+             if (c) value += Load(slopes[j] + p);
+             Store(slopes[j] + p, block.IsFilled(p) ? Vector<T>{} : value);
+           });
+}
+
+// Scatters one term of the points in `visits`, for windows of W rows of W taps.
+template <int W, int C, bool IsVolume, class T>
+CHAINRAX_OUTLINE void ScatterSquares(const Window window,
+                                     const Block<T>& __restrict block, const Term& term,
+                                     const Column<T>* __restrict values,
+                                     const T* __restrict weights, const uint8_t* visits,
+                                     int count, const Band band, T* __restrict sums) {
+  using Row = Run<T, W * C>;
+  constexpr int kPitch = InStrips<T>(W * C);
+  const Column<T>* by_tap = block.Weights(term, kTap);
+  alignas(64) T rows[kBlock][kPitch];
+  for (int p = 0; p < block.padded; p += kLanes<T>) {
+    Vector<T> shares[C];
+    CHAINRAX_UNROLL
+    for (int c = 0; c < C; ++c) {
+      shares[c] =
+          weights ? Load(values[c] + p) * Load(weights + p) : Load(values[c] + p);
+    }
+    CHAINRAX_UNROLL
+    for (int first = 0; first < kPitch; first += kStrip<T>) {
+      Strips<T> strips = {};
+      CHAINRAX_UNROLL
+      for (int k = first; k < first + kStrip<T>; ++k) {
+        if (k < W * C)
+          strips.parts[k - first] = shares[k % C] * Load(by_tap[k / C] + p);
+      }
+      strips.Scatter([&](int k) CHAINRAX_LAMBDA { return rows[p + k] + first; });
+    }
+  }
+
+  const Column<T>*by_plane = block.Weights(term, kPlane),
+        *by_row = block.Weights(term, kRow);
+  const int* starts = block.places[IsVolume ? kPlane : kRow].start;
+  const int last_start = band.end - (IsVolume ? window.planes : W);
+  for (int visit = 0; visit < count; ++visit) {
+    const int64_t p = visits[visit];
+    const Row row = Row::At(rows[p]);
+    const auto add = [&](const Part part) CHAINRAX_LAMBDA {
+      for (int z = part.first_plane; z < (IsVolume ? part.end_plane : 1); ++z) {
+        const Row share = IsVolume ? row * by_plane[z][p] : row;
+        T* const plane = sums + block.offset[p] + z * window.plane_stride;
+        for (int y = part.first_row; y < part.end_row; ++y) {
+          T* const target = plane + y * window.row_stride;
+          (Row::At(target) + share * by_row[y][p]).Write(target);
+        }
+      }
+    };
+    if constexpr (IsVolume) {
+      const Part part = band.Of(window, starts[p]);
+      add({part.first_plane, part.end_plane, 0, W});
+    } else if (__builtin_expect(starts[p] >= band.begin && starts[p] <= last_start,
+                                1)) {
+      add({0, 1, 0, W});
+    } else {
+      add(band.Of(window, starts[p]));
+    }
+  }
+}
+
+}  // namespace
+
+#endif
