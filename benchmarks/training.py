@@ -78,7 +78,7 @@ def torch_step(
     targets = torch.tensor(labels, device=device).long()
     identity = torch.eye(2, 3, device=device)
 
-    def run() -> float:
+    def run() -> Any:
         theta = (F.relu(images.flatten(1) @ w1 + b1) @ w2 + b2).view(
             -1, 2, 3
         ) + identity
@@ -90,16 +90,16 @@ def torch_step(
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
-        return float(loss.item())
+        return loss.detach()
 
-    return harness.Contender(run)
+    return harness.in_torch(torch, device, run)
 
 
-def transformer(device: str) -> dict[str, harness.Contender]:
+def transformer(device: str, batch: int = 1000) -> dict[str, harness.Contender]:
     rng = np.random.default_rng(0)
     x, labels = (
-        rng.random((1000, 28, 28, 1), np.float32),
-        rng.integers(10, size=1000, dtype="i4"),
+        rng.random((batch, 28, 28, 1), np.float32),
+        rng.integers(10, size=batch, dtype="i4"),
     )
     model = jax.tree.map(
         lambda p: p + np.float32(0.01 * rng.standard_normal(p.shape)),
