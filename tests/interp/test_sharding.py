@@ -70,9 +70,9 @@ def test_explicit_sharding_needs_no_mesh_context(backend):
 
 def test_export_for_a_cpu_runs_on_the_xla_backend():
     exported = jax.export.export(step("xla"), platforms=["cpu"])(IMAGES, THETA)
-    chex.assert_trees_all_close(
-        exported.call(IMAGES, THETA), step("xla")(IMAGES, THETA), rtol=1e-5
-    )
+    with jax.default_device(jax.devices("cpu")[0]):
+        results = exported.call(IMAGES, THETA), step("xla")(IMAGES, THETA)
+    chex.assert_trees_all_close(*results, rtol=1e-5)
 
 
 def test_native_is_refused_for_other_devices(native):

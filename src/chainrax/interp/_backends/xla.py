@@ -1,7 +1,10 @@
-"""Gather and scatter in XLA operations: what GPUs run, and CPUs without the kernel."""
+"""Gather and scatter in XLA operations: what GPUs run, and CPUs without the kernel.
+
+One gather reads all of a point's window, and one scatter writes it. On a CPU, XLA would
+store what such a gather reads, so there a small window gets one gather for each tap.
+"""
 
 import functools
-import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -46,29 +49,47 @@ def _starts(plan: Plan, places: Sequence[Place]) -> list[jax.Array]:
 
 
 def _unrolls(plan: Plan, orders: Sequence[Order]) -> bool:
-    """One gather for each tap fuses into one loop, but many take long to compile."""
+    """Whether one gather for each tap compiles soon enough."""
     is_heavy = any(sum(order) > 1 for order in orders)
     return math.prod(axis.width for axis in plan.axes) <= (9 if is_heavy else 64)
 
 
+def _unshared(places: Sequence[Place], *label: int | Sequence[Order]) -> list[Place]:
+    """The same places, which XLA cannot tell to be those of a pass with another label.
+
+    XLA would store the weights and taps that passes share, which cost less to redo.
+    """
+    below_all = -(2**10) - hash(label) % 2**20
+    return [
+        p._replace(
+            anchor=jnp.maximum(p.anchor, below_all), t=jnp.maximum(p.t, below_all)
+        )
+        for p in places
+    ]
+
+
+def _per_point(array: jax.Array, like: jax.Array) -> jax.Array:
+    return lax.expand_dims(array, range(1, like.ndim))
+
+
 def _sum_windows(
-    plan: Plan, data: jax.Array, starts: Sequence[jax.Array], by_tap: list[jax.Array]
+    plan: Plan, data: jax.Array, places: Sequence[Place], by_tap: list[jax.Array]
 ) -> jax.Array:
     """The sum of each point's window with `tap_weights`, of shape `(P, C)`."""
     extended = _extend(plan, data)
     strides = [math.prod(extended.shape[k:-1]) for k in range(1, extended.ndim)]
-    corner = total(map(operator.mul, starts, strides))
-    window = itertools.product(*(range(axis.width) for axis in plan.all_axes))
-    offsets = [sum(map(operator.mul, tap, strides)) for tap in window]
+    corner = total(map(operator.mul, _starts(plan, places), strides))
+    window = np.indices([axis.width for axis in plan.all_axes])
+    offsets = np.tensordot(strides, window, 1).astype(np.int32)
 
     def taps(index: jax.Array) -> jax.Array:
         return _rows(extended).at[index].get(mode=_TRUSTED, wrap_negative_indices=False)
 
-    if len(by_tap) == len(offsets):
-        pairs = zip(by_tap, offsets, strict=True)
+    if by_tap[0].ndim == 2:
+        pairs = zip(by_tap, offsets.flat, strict=True)
         return total(weight * taps(corner + offset) for weight, offset in pairs)
-    index = corner[:, None] + np.array([offsets], np.int32)
-    return (by_tap[0][..., None] * taps(index)).sum(axis=1)
+    index = _per_point(corner, offsets[None]) + offsets[None]
+    return (by_tap[0] * taps(index)).sum(axis=range(1, index.ndim))
 
 
 def _summed_weights(
@@ -80,18 +101,22 @@ def _summed_weights(
         tap_weights(plan, places, a, operands.dtype, unrolled) for a in task.orders
     ]
     if weights is not None:
-        terms = [[weights[:, j, None] * w for w in ws] for j, ws in enumerate(terms)]
+        terms = [
+            [_per_point(weights[:, j], w) * w for w in by_tap]
+            for j, by_tap in enumerate(terms)
+        ]
     is_idle = weights is not None and (weights == 0).all(axis=1)
     return list(map(total, zip(*terms, strict=True))), is_idle
 
 
-def _gather(operands: Operands, task: Task) -> jax.Array:
+def _gather(operands: Operands, task: Task, on_cpu: bool) -> jax.Array:
     plan, (places, filled) = task.plan, locate(task.plan, operands.coords)
+    places = _unshared(places, 0, task.orders)
     values = jnp.zeros((1, operands.channels), operands.dtype)
     if operands.data is not None:
-        unrolled = _unrolls(plan, task.orders)
+        unrolled = on_cpu and _unrolls(plan, task.orders)
         by_tap, is_idle = _summed_weights(operands, task, places, unrolled)
-        values = _sum_windows(plan, operands.data, _starts(plan, places), by_tap)
+        values = _sum_windows(plan, operands.data, places, by_tap)
         values = jnp.where((filled | is_idle)[:, None], 0, values)
     if operands.fill is None:
         return values
@@ -104,53 +129,51 @@ def _gather(operands: Operands, task: Task) -> jax.Array:
 
 def _sums(operands: Operands, values: jax.Array, task: Task) -> jax.Array:
     plan, (places, filled) = task.plan, locate(task.plan, operands.coords)
+    places = _unshared(places, 1, task.orders)
     (weight,), is_idle = _summed_weights(operands, task, places, unrolled=False)
-    updates = weight[..., None] * values[:, None]
-    updates = jnp.where((filled | is_idle)[:, None, None], 0, updates)
+    dims = tuple(range(len(places)))
+    updates = weight * lax.expand_dims(values, [dim + 1 for dim in dims])
+    updates = jnp.where(_per_point(filled | is_idle, updates), 0, updates)
     shape = (*(axis.size for axis in plan.all_axes), operands.channels)
     zeros = jnp.zeros_like(values, shape=shape)
     extended, fold = jax.vjp(functools.partial(_extend, plan), zeros)
-    window = [axis.width for axis in plan.all_axes]
-    dims = tuple(range(len(window)))
     sums = lax.scatter_add(
         jnp.zeros_like(extended),
         jnp.stack(_starts(plan, places), axis=-1),
-        updates.reshape(values.shape[0], *window, operands.channels),
-        lax.ScatterDimensionNumbers(tuple(range(1, len(window) + 2)), (), dims),
+        updates,
+        lax.ScatterDimensionNumbers(tuple(range(1, updates.ndim)), (), dims),
         mode=_TRUSTED,
     )
     return fold(sums)[0]
 
 
 def _slopes(
-    coords: jax.Array, data: jax.Array, values: jax.Array, task: Task
+    coords: jax.Array, data: jax.Array, values: jax.Array, task: Task, on_cpu: bool
 ) -> jax.Array:
-    plan, (places, filled) = task.plan, locate(task.plan, coords)
+    plan, (shared, filled) = task.plan, locate(task.plan, coords)
 
-    def slope(j: int, order: Order) -> jax.Array:
+    def slope(order: Order) -> jax.Array:
         if plan.vanishes(order):
             return jnp.zeros_like(values, shape=filled.shape)
-        # No start is negative, so this changes none. It keeps XLA from seeing that the
-        # passes read the same taps, which it would then store, and not fuse.
-        starts = _starts(plan, places)
-        starts[-1] = jnp.maximum(starts[-1], -1 - j)
-        by_tap = tap_weights(plan, places, order, data.dtype, _unrolls(plan, [order]))
-        products = values * _sum_windows(plan, data, starts, by_tap)
+        places = _unshared(shared, 2, (order,), task.probes)
+        unrolled = on_cpu and _unrolls(plan, [order])
+        by_tap = tap_weights(plan, places, order, data.dtype, unrolled)
+        products = values * _sum_windows(plan, data, places, by_tap)
         # The selection also keeps the sum from pulling the products off their gathers.
         return jnp.where(filled[:, None], 0, products).sum(axis=1)
 
-    return jnp.stack(list(itertools.starmap(slope, enumerate(task.probes))), axis=-1)
+    return jnp.stack(list(map(slope, task.probes)), axis=-1)
 
 
-def _one_image(operands: Operands, task: Task) -> list[jax.Array]:
+def _one_image(operands: Operands, task: Task, on_cpu: bool) -> list[jax.Array]:
     coords, data, values, weights, fill = operands
     coords, weights = _rows(coords), None if weights is None else _rows(weights)
     operands = Operands(coords, data, values, weights, fill)
     if values is None:
-        return [_gather(operands, task)]
+        return [_gather(operands, task, on_cpu)]
     results = [_sums(operands, _rows(values), task)] if task.orders else []
     if data is not None:
-        results.append(_slopes(coords, data, _rows(values), task))
+        results.append(_slopes(coords, data, _rows(values), task, on_cpu))
     return results
 
 
@@ -158,10 +181,12 @@ def _rows(array: jax.Array) -> jax.Array:
     return array.reshape(math.prod(array.shape[:-1]), array.shape[-1])
 
 
-def run(operands: Operands, task: Task) -> list[jax.Array]:
+def run(operands: Operands, task: Task, on_cpu: bool = False) -> list[jax.Array]:
     """Gather or scatter."""
     shapes, batch = operands.result_shapes(task), task.batch
-    function: Callable[..., list[jax.Array]] = functools.partial(_one_image, task=task)
+    function: Callable[..., list[jax.Array]] = functools.partial(
+        _one_image, task=task, on_cpu=on_cpu
+    )
     for _ in range(batch):
         function = jax.vmap(function)
     full = jax.tree.map(

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 from numpy.polynomial.polynomial import polyder
@@ -90,32 +91,32 @@ def locate(plan: Plan, coords: jax.Array) -> tuple[list[Place], jax.Array]:
     return places, functools.reduce(operator.or_, (place.filled for place in places))
 
 
-def _along(axis: Axis, place: Place, order: int, dtype: DTypeLike) -> list[jax.Array]:
-    """The weights `(P, 1)` of one derivative, for each tap along one axis."""
-    t, sign = (x.astype(dtype)[:, None] for x in (place.t, place.sign))
-    taps = []
-    for powers in polyder(polynomials(axis.basis), order, axis=1):
-        weight = jnp.full_like(t, powers[-1])
-        for factor in powers[-2::-1]:
-            weight = weight * t + float(factor)
-        if order:
-            weight *= sign**order
-        elif axis.is_convex:
-            weight = jnp.maximum(weight, 0)
-        taps.append(weight)
-    return taps
+def _weight(
+    axis: Axis, place: Place, order: int, powers: np.ndarray, dtype: DTypeLike
+) -> jax.Array:
+    """One derivative's weights `(P, *taps)`, from polynomials `(powers, *taps)`."""
+    taps = range(1, powers.ndim)
+    t, sign = (lax.expand_dims(x.astype(dtype), taps) for x in (place.t, place.sign))
+    table = polyder(powers, order).astype(dtype)[:, None]
+    weight = jnp.broadcast_to(table[-1], (len(t), *powers.shape[1:]))
+    for factors in table[-2::-1]:
+        weight = weight * t + factors
+    if order:
+        return weight * sign**order
+    return jnp.maximum(weight, 0) if axis.is_convex else weight
 
 
 def tap_weights(
     plan: Plan, places: Sequence[Place], order: Order, dtype: DTypeLike, unrolled: bool
 ) -> list[jax.Array]:
-    """One array `(P, 1)` for each tap if `unrolled`, and else one `(P, taps)`."""
-    triples = zip(plan.all_axes, places, order, strict=True)
-    by_axis = [_along(*triple, dtype) for triple in triples]
-    if unrolled:
-        return [functools.reduce(operator.mul, w) for w in itertools.product(*by_axis)]
-    window, *others = (jnp.concatenate(taps, axis=1) for taps in by_axis)
-    for taps in others:
-        outer = window[:, :, None] * taps[:, None, :]
-        window = outer.reshape(window.shape[0], outer.shape[1] * outer.shape[2])
-    return [window]
+    """One array `(P, 1)` for each tap if `unrolled`, and else one `(P, *window, 1)`.
+
+    Both are elementwise, so XLA computes them where they are used, and stores none.
+    """
+    window = np.indices([axis.width for axis in plan.all_axes])
+    by_axis = []
+    for axis, place, n, taps in zip(plan.all_axes, places, order, window, strict=True):
+        rows = polynomials(axis.basis)
+        tables = rows[..., None] if unrolled else [rows.T[:, taps, None]]
+        by_axis.append([_weight(axis, place, n, table, dtype) for table in tables])
+    return [functools.reduce(operator.mul, w) for w in itertools.product(*by_axis)]

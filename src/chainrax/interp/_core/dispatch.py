@@ -20,6 +20,7 @@ def define(
     by_xla: Implementation,
     by_kernel: Implementation,
     types: Callable[..., Any],
+    by_xla_on_cpu: Implementation | None = None,
 ) -> core.Primitive:
     """A primitive with several results. Its parameter `plan` picks the back end."""
     primitive = core.Primitive(name)
@@ -43,8 +44,9 @@ def define(
             )
         is_native = on_cpu and plan.backend != "xla" and not native.obstacle(plan)
         is_native &= all(aval.size != 0 for aval in ctx.avals_in)
+        fallback = by_xla_on_cpu if on_cpu and by_xla_on_cpu else by_xla
         function = auto_sharded(
-            functools.partial(by_kernel if is_native else by_xla, **params),
+            functools.partial(by_kernel if is_native else fallback, **params),
             [aval.sharding for aval in ctx.avals_out],
         )
         # Integer coordinates are located in float64, which holds them exactly.

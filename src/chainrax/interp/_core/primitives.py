@@ -310,8 +310,11 @@ def _divide(array: jax.Array, dim: int, mesh_axis: Any) -> jax.Array:
 
 
 def _define(name: str) -> core.Primitive:
-    by_xla, by_kernel = (functools.partial(_run_on, b.run) for b in (xla, native))
-    primitive = define(name, by_xla, by_kernel, _types)
+    by_xla, by_kernel, by_xla_on_cpu = (
+        functools.partial(_run_on, run)
+        for run in (xla.run, native.run, functools.partial(xla.run, on_cpu=True))
+    )
+    primitive = define(name, by_xla, by_kernel, _types, by_xla_on_cpu)
     ad.primitive_jvps[primitive] = _jvp
     ad.primitive_transposes[primitive] = _transpose
     batching.fancy_primitive_batchers[primitive] = functools.partial(_batch, primitive)
