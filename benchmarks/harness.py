@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import importlib.util
 import json
 import os
 import platform
@@ -206,16 +207,19 @@ def report(
     **tables: Sequence[dict[str, Any]],
 ) -> None:
     """Print the times and any other tables, and write them as JSON and as a plot."""
-    if not rows:
+    if not rows and not any(tables.values()):
         raise SystemExit(f"No case has {options.k!r} in its name.")
 
     about = f"{_hardware(options.device)}, JAX {jax.__version__}"
     for title, table in {**tables, f"{name} ({about})": rows}.items():
-        show(title, table)
+        if table:
+            show(title, table)
     for key, value in (summary or {}).items():
         print(f"{key}: {_text(value)}")
 
     options.out.mkdir(parents=True, exist_ok=True)
     content = {"about": about, "rows": rows, "summary": summary, **tables}
     (options.out / f"{name}.json").write_text(json.dumps(content, indent=1))
-    _plot(rows, about, options.out / f"{name}.png")
+    # A machine with a card may have no Matplotlib, and no network to fetch it.
+    if rows and importlib.util.find_spec("matplotlib"):
+        _plot(rows, about, options.out / f"{name}.png")
