@@ -43,11 +43,18 @@ OPERATIONS = {
     ),
     "sample, a line": lambda x: interp.sample(x, 9 * x, 2, extrapolate="line"),
     "sample, degree 5": lambda x: interp.sample(x, inside(x), 5),
+    "identity_grid, shared": lambda x: interp.sample(
+        x, interp.identity_grid((6, 6))[None] + x[:1], fill=x[0, 0, 0]
+    ),
+    "splat": lambda x: interp.splat(x, inside(x), (5, 7), 2),
     "grid_sample": lambda x: interp.grid_sample(x, x, "bicubic"),
     "grid_sample, bilinear": lambda x: interp.grid_sample(x, 1.3 * x),
     "affine_grid": lambda x: interp.affine_grid(x[:, :2, :3, 0], (4, 4)),
     "map_coordinates": lambda x: interp.map_coordinates(x[0, ..., 0], inside(x)),
     "interpolate": lambda x: spline(x)(*inside(x), 0),
+    "interpolate, uneven": lambda x: interp.interpolate(
+        x[0], [interp.BSpline(3)], points=jnp.cumsum(2 + x[1, 0, :, 0])
+    )(4 + x),
     "Interpolant, gradient": lambda x: spline(x).gradient(*inside(x), 0),
     "Interpolant, hessian": lambda x: spline(x).hessian(*inside(x), 0),
     "Dense": lambda x: layers.Dense(x[0, 0].T, x[1, 0, :, 0], jnp.tanh)(x),

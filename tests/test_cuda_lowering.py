@@ -26,7 +26,7 @@ def test_no_cpu_call(name):
     text = jax.export.export(function, platforms=["cuda"])(
         jnp.ones((2, 6, 6, 2))
     ).mlir_module()
-    assert "custom_call" not in text
+    assert "custom_call" not in text.replace("custom_call @cusparse", "")
     if name == "Conv":
         assert text.count("stablehlo.convolution") == 3
     elif name != "Dense":

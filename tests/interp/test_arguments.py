@@ -14,13 +14,16 @@ HUGE = jax.ShapeDtypeStruct((1, 50_000, 50_000, 1), jnp.float32)
     ("action", "message"),
     [
         (lambda: interp.sample(IMAGES[0, 0], COORDS), "Add a batch axis"),
-        (lambda: interp.sample(IMAGES, COORDS[:1]), r"must have shape \(2, ..., 2\)"),
+        (
+            lambda: interp.sample(IMAGES, COORDS[[0, 1, 1]]),
+            r"must have shape \(2, ..., 2\)",
+        ),
         (lambda: interp.sample(IMAGES[:, :0], COORDS), "no samples"),
         (lambda: interp.sample(IMAGES, COORDS, 6), "sample: degree must be one of"),
         (lambda: interp.sample(IMAGES, COORDS, (1, 2, 3)), "each of the 2 axes"),
         (lambda: interp.sample(IMAGES, COORDS, 4, boundary="line"), "at degree 4"),
         (lambda: interp.sample(IMAGES, COORDS, extrapolate="wrap"), "extrapolate must"),
-        (lambda: interp.sample(IMAGES, COORDS, fill=[1, 2]), "must be a scalar"),
+        (lambda: interp.sample(IMAGES, COORDS, fill=[1, 2, 3]), "must be a scalar"),
         (lambda: interp.sample(IMAGES, COORDS + 1j), "must be real"),
         (lambda: interp.sample("image", COORDS), "must be an array"),
         (

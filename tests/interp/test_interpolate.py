@@ -1,6 +1,10 @@
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
+import pytest
 from flax import struct
 
 import chainrax as cr
@@ -61,3 +65,67 @@ def test_four_cubic_axes_pass_through_their_samples():
     np.testing.assert_allclose(
         spline(*np.indices(data.shape, sparse=True)), data, atol=1e-4
     )
+
+
+@pytest.mark.parametrize("kind", [1, 1 - 2j])
+def test_trailing_axes_are_a_value(kind):
+    data, (u, v) = (
+        IMAGES[0, :, :, None] * np.float32([[1], [2], [-1]]) * kind,
+        COORDS[0].T,
+    )
+    fill, (rows, columns) = np.arange(6).reshape(3, 2) * kind, np.indices((3, 2))
+    field = interp.interpolate(data, STORY[:2], fill=fill).scale(spacing=(1, 0.5))
+    parts = interp.interpolate(data, STORY).scale(spacing=(1, 0.5))
+    coords = u[:, None, None], v[:, None, None], rows, columns
+    expected = np.asarray(parts(*coords))
+    assert 0 < np.isnan(expected).mean() < 1
+    expected = np.where(np.isnan(expected), fill, expected)
+    np.testing.assert_allclose(field(u, v), expected, atol=1e-5)
+    np.testing.assert_allclose(field.gradient(u, v), parts.gradient(*coords), atol=1e-4)
+    assert field.hessian(u, v).shape == (9, 3, 2, 2, 2)
+
+
+@pytest.mark.slow
+def test_a_vector_field_against_finite_differences():
+    def f(data, fill, u, v):
+        return interp.interpolate(data, STORY[:2], extrapolate="blend", fill=fill)(u, v)
+
+    args = IMAGES[0], np.float32([1, 2]), *COORDS[0].T
+    cr.test_rrule(f, *args)
+    cr.test_frule(f, *args)
+
+
+def test_axes_that_are_not_trainable_withstand_weight_decay(standard_promotion):
+    x = jnp.linspace(300, 700, 50)
+    optimizer = optax.adamw(0.1, weight_decay=0.01)
+
+    def loss(spline):
+        return jnp.mean((spline(x) - jnp.sin(x / 100)) ** 2)
+
+    def step(_, carry):
+        updates, state = optimizer.update(jax.grad(loss)(carry[0]), *carry[::-1])
+        return optax.apply_updates(carry[0], updates), state
+
+    @jax.jit
+    def fit():
+        spline = interp.interpolate(jnp.zeros(9), BSpline(3), prefilter=False)
+        spline = spline.scale(origin=300.0, spacing=50.0, trainable=False)
+        return jax.lax.fori_loop(0, 200, step, (spline, optimizer.init(spline)))[0]
+
+    fitted = fit()
+    assert (fitted.origin.tolist(), fitted.spacing.tolist()) == ([300], [50])
+    assert loss(fitted) < 1e-3
+
+
+@pytest.mark.parametrize(("trainable", "slope"), [(True, -1), (False, 0)])
+def test_a_traced_origin_has_a_gradient_only_if_trainable(trainable, slope):
+    ramp = interp.interpolate(jnp.arange(4.0), BSpline(1))
+    scaled = jax.jit(lambda x: ramp.scale(origin=x, trainable=trainable))(0.5)
+    assert jax.grad(lambda spline: spline(2.0))(scaled).origin == slope
+
+
+def test_a_pickle_holds_only_public_names():
+    spline = interp.interpolate(IMAGES, STORY, extrapolate="blend", fill=1.5)
+    content = pickle.dumps(spline)
+    assert b"chainrax.interp." not in content
+    assert pickle.loads(content)(-1.0, 2, 1, 1) == spline(-1.0, 2, 1, 1)

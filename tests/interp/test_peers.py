@@ -120,3 +120,45 @@ def test_affine_grid(spatial, align_corners):
     for size in (spatial, (2, *spatial, 7)):
         actual = interp.affine_grid(theta, size, align_corners)
         np.testing.assert_allclose(actual, expected.numpy(), atol=1e-5, strict=True)
+
+
+@pytest.mark.parametrize("spatial", [(5, 6), (4, 5, 6)])
+def test_a_port_that_keeps_channels_first(spatial):
+    torch = pytest.importorskip("torch")
+    rng, rank = np.random.default_rng(0), len(spatial)
+    images = rng.standard_normal((2, 3, *spatial), np.float32)
+    theta = rng.standard_normal((2, rank, rank + 1), np.float32)
+    grid = torch.nn.functional.affine_grid(torch.tensor(theta), images.shape, False)
+    expected = torch.nn.functional.grid_sample(
+        torch.tensor(images), grid, align_corners=False
+    )
+    grid = interp.affine_grid(theta, images.shape, channels_first=True)
+    actual = interp.grid_sample(images, grid, channels_first=True)
+    np.testing.assert_allclose(actual, expected.numpy(), atol=1e-4, strict=True)
+
+
+@pytest.mark.parametrize("padding_mode", ["zeros", "border", "reflection"])
+@pytest.mark.parametrize(
+    ("mode", "rank"),
+    [("nearest", 2), ("bilinear", 2), ("bicubic", 2), ("nearest", 3), ("bilinear", 3)],
+)
+@pytest.mark.parametrize(
+    ("align_corners", "choice"),
+    [(False, "auto"), pytest.param(True, "xla", marks=pytest.mark.slow)],
+)
+def test_grid_sample_at_nan_and_infinity(
+    mode, rank, padding_mode, align_corners, choice
+):
+    torch = pytest.importorskip("torch")
+    images = np.random.default_rng(0).standard_normal((1, 1, *[4] * rank), np.float32)
+    places = np.float32([np.nan, np.inf, -np.inf, 0.3, 7.1])
+    grid = np.stack(np.meshgrid(*[places] * rank), -1)[None]
+    options = mode, padding_mode, align_corners
+    # Values only: PyTorch's backward pass can crash on a NaN coordinate.
+    expected = torch.nn.functional.grid_sample(
+        *map(torch.tensor, (images, grid)), *options
+    )
+    actual = interp.grid_sample(
+        images, grid, *options, channels_first=True, backend=choice
+    )
+    np.testing.assert_allclose(actual, expected.numpy(), atol=1e-5)

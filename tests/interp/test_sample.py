@@ -1,3 +1,5 @@
+import functools
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -80,3 +82,65 @@ def test_a_nan_that_no_point_takes_does_not_trip_debug_nans():
     with jax.debug_nans(True):
         chex.assert_tree_all_finite(gradients(IMAGES, COORDS, extrapolate="flat"))
         assert jax.grad(interp.interpolate(jnp.arange(4.0)))(1.5) == pytest.approx(1)
+
+
+@pytest.mark.parametrize("extrapolate", ["fill", "blend"])
+def test_each_channel_has_its_own_fill(extrapolate, backend):
+    f = functools.partial(
+        interp.sample, coords=COORDS, extrapolate=extrapolate, backend=backend
+    )
+    expected = [f(IMAGES[..., :1], fill=2.5), f(IMAGES[..., 1:], fill=np.nan)]
+    np.testing.assert_allclose(
+        f(IMAGES, fill=[2.5, np.nan]), np.concatenate(expected, -1), atol=1e-5
+    )
+
+
+def test_one_grid_serves_a_batch(backend):
+    options = {"degree": 1, "backend": backend}
+    d_images, d_coords = gradients(IMAGES, COORDS[[0, 0]], **options)
+    chex.assert_trees_all_close(
+        gradients(IMAGES, COORDS[:1], **options),
+        (d_images, d_coords.sum(0, keepdims=True)),
+        atol=1e-5,
+    )
+
+
+def test_one_grid_is_not_copied_for_each_image(native):
+    images, grid = jnp.ones((64, 32, 32, 1)), interp.identity_grid((32, 32))[None]
+    for f in (interp.sample, interp.grid_sample):
+        program = jax.jit(f).lower(images, grid).compile()
+        assert program.memory_analysis().temp_size_in_bytes < 1.5 * images.nbytes
+
+
+def test_the_identity_grid_reads_each_pixel():
+    grid = interp.identity_grid(IMAGES.shape[1:-1])
+    assert (grid.shape, grid.dtype) == ((6, 7, 2), np.float32)
+    np.testing.assert_allclose(interp.sample(IMAGES, grid[None]), IMAGES, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("shape", "warns"),
+    [
+        ((2, 3, 24, 32), True),
+        ((2, 64, 16, 16), True),
+        ((2, 1, 8, 24, 32), True),
+        ((2, 24, 32, 3), False),
+        ((2, 4, 4, 64), False),
+        ((2, 16, 16, 16), False),
+    ],
+)
+def test_shapes_that_look_like_pytorch_s_get_a_warning(shape, warns, recwarn):
+    rank = len(shape) - 2
+
+    def warp(images, theta, **options):
+        grid = interp.affine_grid(theta, shape, **options)
+        return interp.grid_sample(images, grid, **options)
+
+    args = np.ones(shape), np.ones((2, rank, rank + 1))
+    for flag in (False, True):
+        result = jax.eval_shape(functools.partial(warp, channels_first=flag), *args)
+        assert result.shape == shape
+    assert not recwarn
+    jax.eval_shape(warp, *args)
+    sources = [w.filename for w in recwarn if "channels_first=True" in str(w.message)]
+    assert sources == [__file__] * 2 * warns

@@ -69,17 +69,18 @@ def spatial_rank(where: str, name: str, images: jax.Array) -> int:
 
 
 def check_batches(where: str, name: str, images: jax.Array, coords: jax.Array) -> int:
-    """Check `(N, *spatial, C)` against `(N, *out, D)`, and return D."""
+    """Check `(N, *spatial, C)` against `(N or 1, *out, D)`, and return D."""
     rank = spatial_rank(where, "images", images)
     if (
         coords.ndim < 2
         or coords.shape[-1] != rank
-        or coords.shape[0] != images.shape[0]
+        or coords.shape[0] not in (1, images.shape[0])
     ):
         raise ValueError(
             f"{where}: for images of shape {images.shape}, which are (N, *spatial, C), "
             f"{name} must have shape ({images.shape[0]}, ..., {rank}), but has shape "
-            f"{coords.shape}. Channels and coordinates go last."
+            f"{coords.shape}. Channels and coordinates go last, and a first axis of "
+            "length 1 serves the whole batch."
         )
     if 0 in images.shape[1:-1]:
         raise ValueError(f"{where}: images of shape {images.shape} have no samples.")

@@ -3,8 +3,9 @@
 from chainrax._support.pickles import publish
 from chainrax.interp._backends.loader import backend_info
 from chainrax.interp._bspline import BSpline, NoInterp
-from chainrax.interp._interpolate import Interpolant, interpolate
-from chainrax.interp._sample import sample
+from chainrax.interp._interpolant import Interpolant
+from chainrax.interp._interpolate import interpolate
+from chainrax.interp._sample import identity_grid, sample, splat
 from chainrax.interp._scipy import map_coordinates
 from chainrax.interp._torch import affine_grid, grid_sample
 
@@ -15,9 +16,11 @@ __all__ = [
     "affine_grid",
     "backend_info",
     "grid_sample",
+    "identity_grid",
     "interpolate",
     "map_coordinates",
     "sample",
+    "splat",
 ]
 
 publish(__name__)

@@ -1,25 +1,52 @@
 """Checking what users pass, and choosing the dtypes to compute in."""
 
+import warnings
 from collections.abc import Iterable, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from chainrax._support.validation import choice
 
 _EXTRAPOLATIONS = ("fill", "blend", "flat", "line", "periodic", "reflect")
+# A warning is due if rounding moves a position by more than this part of a step.
+TOLERATED_SHIFT = 0.01
 
 
 def as_array(where: str, name: str, value: object, *, real: bool = False) -> jax.Array:
-    """Check an array that a user gives."""
+    """Check an array that a user gives, in either byte order.
+
+    Integers that JAX would wrap around, since `jax_enable_x64` is off, become floats.
+    """
+    if isinstance(value, int) and abs(value) >= 2**31:
+        value = np.asarray(value)
+    dtype = getattr(value, "dtype", None)
+    if isinstance(dtype, np.dtype) and not isinstance(value, jax.Array):
+        if not dtype.isnative:
+            value = np.asanyarray(value, dtype.newbyteorder("="))
+        if would_wrap(value):
+            value = np.asanyarray(value, np.float32)
     try:
         array = jnp.asarray(value)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, OverflowError) as error:
         raise TypeError(f"{where}: {name} must be an array, but {error}") from None
     if real and jnp.iscomplexobj(array):
         raise TypeError(f"{where}: {name} must be real, but is {array.dtype}.")
     return array
+
+
+def would_wrap(value: object) -> bool:
+    """Whether `value` has 64-bit integers that are too large for JAX's settings."""
+    dtype = getattr(value, "dtype", None)
+    if not isinstance(dtype, np.dtype) or dtype.kind not in "iu":
+        return False
+    limits = np.iinfo(jax.dtypes.canonicalize_dtype(dtype.newbyteorder("=")))
+    if limits.bits == 8 * dtype.itemsize or isinstance(value, jax.Array):
+        return False
+    array = np.asarray(value)
+    return bool(array.min(initial=0) < limits.min or array.max(initial=0) > limits.max)
 
 
 def as_coordinates(where: str, coords: Iterable[ArrayLike]) -> list[jax.Array]:
@@ -36,6 +63,53 @@ def as_coordinates(where: str, coords: Iterable[ArrayLike]) -> list[jax.Array]:
     return arrays
 
 
+def is_float(array: jax.Array) -> bool:
+    """Whether `array` holds real floats, and not integers or booleans."""
+    return jnp.issubdtype(array.dtype, jnp.floating)
+
+
+def locating_dtype(*arrays: jax.Array) -> jnp.dtype:
+    """The float dtype that keeps the most digits of coordinates, at least float32."""
+    widest = jax.dtypes.canonicalize_dtype(float)
+    dtypes = [working_dtype(x.dtype) if is_float(x) else widest for x in arrays]
+    return max(dtypes, key=lambda dtype: dtype.itemsize)
+
+
+def warn_of_rounded_indices(
+    where: str, columns: Sequence[jax.Array], sizes: Sequence[int]
+) -> None:
+    """Warn if `stacked` cannot keep integers exact, since floats are among them."""
+    if any(map(is_float, columns)) and locating_dtype(*columns) == jnp.float32:
+        for x, size in zip(columns, sizes, strict=True):
+            if size > 2**24 + 1 and not is_float(x):
+                warnings.warn(
+                    f"{where}: integer coordinates along an axis of {size:,} samples "
+                    "are rounded to float32, since other coordinates are floats. Make "
+                    "them all integers, or turn on jax_enable_x64.",
+                    stacklevel=3,
+                )
+
+
+def stacked(columns: Sequence[jax.Array]) -> jax.Array:
+    """One array `(..., D)` of coordinates. If all are integers, they stay exact."""
+    if any(map(is_float, columns)):
+        dtype = locating_dtype(*columns)
+        columns = [x.astype(dtype) for x in columns]
+    else:
+        dtype = jax.dtypes.canonicalize_dtype(int)
+        columns = [saturated(x, dtype) for x in columns]
+    return jnp.stack(jnp.broadcast_arrays(*columns), axis=-1)
+
+
+def saturated(integers: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """Integers in another integer dtype, stopping at its limits."""
+    if integers.dtype != bool:
+        old, new = jnp.iinfo(integers.dtype), jnp.iinfo(dtype)
+        limits = np.array([max(old.min, new.min), min(old.max, new.max)], old.dtype)
+        integers = jnp.clip(integers, *limits)
+    return integers.astype(dtype)
+
+
 def result_dtype(data: jax.Array, *coords: jax.Array) -> jnp.dtype:
     """The data's own dtype. Integers become float32, or follow float64 coordinates."""
     if jnp.issubdtype(data.dtype, jnp.inexact):
@@ -49,13 +123,17 @@ def working_dtype(dtype: DTypeLike) -> jnp.dtype:
     return jnp.dtype(jnp.float64 if jnp.finfo(dtype).bits == 64 else jnp.float32)
 
 
-def checked_fill(where: str, fill: ArrayLike, dtype: DTypeLike) -> jax.Array:
-    """The fill as a scalar of the working precision."""
-    fill = as_array(
-        where, "fill", fill, real=not jnp.issubdtype(dtype, jnp.complexfloating)
-    )
-    if fill.ndim:
-        raise ValueError(f"{where}: fill must be a scalar, but has shape {fill.shape}.")
+def checked_fill(
+    where: str, fill: object, dtype: DTypeLike, channels: tuple[int, ...] = ()
+) -> jax.Array:
+    """The fill in the working precision: a scalar, or of the shape `channels`."""
+    is_complex = jnp.issubdtype(dtype, jnp.complexfloating)
+    fill = as_array(where, "fill", fill, real=not is_complex)
+    if fill.shape not in ((), channels):
+        either = f", or one value for each channel, {channels}" if channels else ""
+        raise ValueError(
+            f"{where}: fill must be a scalar{either}, but has shape {fill.shape}."
+        )
     return fill.astype(dtype if jnp.iscomplexobj(fill) else working_dtype(dtype))
 
 

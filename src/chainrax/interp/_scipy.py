@@ -1,9 +1,11 @@
 """`map_coordinates`, with SciPy's results."""
 
-from typing import Any
+import functools
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from chainrax._support.validation import choice
@@ -11,10 +13,16 @@ from chainrax.interp._arguments import (
     as_array,
     as_coordinates,
     checked_fill,
+    is_float,
+    locating_dtype,
     result_dtype,
+    saturated,
+    stacked,
+    warn_of_rounded_indices,
+    would_wrap,
 )
 from chainrax.interp._bspline import BSpline
-from chainrax.interp._core.pipeline import make_pipeline
+from chainrax.interp._core.pipeline import Pipeline, make_pipeline
 
 # The boundary, the grid and the extrapolation of each mode.
 _MODES = {
@@ -27,11 +35,12 @@ _MODES = {
     "wrap": ("reflect", "on_grid", "wrap"),
     "grid-wrap": ("periodic", "on_cell", "periodic"),
 }
+_BASE = 2**16
 
 
 def map_coordinates(
     input: ArrayLike,
-    coordinates: Any,
+    coordinates: ArrayLike | Sequence[ArrayLike | Sequence[float]],
     output: DTypeLike | None = None,
     order: int = 3,
     mode: str = "constant",
@@ -48,8 +57,9 @@ def map_coordinates(
     Args:
         input: The samples.
         coordinates: One array of indices for each axis of `input`; they broadcast.
-        output: The result's dtype. By default that of `input`, so integers are rounded.
-        order: The spline's degree.
+        output: The result's dtype. By default that of `input`, so integers are rounded,
+            and booleans are true from one half.
+        order: The spline's degree. Order 0 keeps integer labels exactly.
         mode: "constant", "grid-constant", "nearest", "mirror", "reflect",
             "grid-mirror", "wrap" or "grid-wrap".
         cval: The value outside, for the two constant modes.
@@ -79,36 +89,91 @@ def map_coordinates(
     arrays = as_coordinates(where, coordinates)
     order = choice(where, "order", order, range(6))
     boundary, grid, extrapolate = _MODES[choice(where, "mode", mode, list(_MODES))]
-    pipeline = make_pipeline(
-        where,
-        [BSpline(order, boundary=boundary, grid=grid)] * data.ndim,
-        data.shape,
-        [extrapolate] * data.ndim,
-        filtered=bool(prefilter),
-        backend=backend,
-    )
-    wanted = jax.dtypes.canonicalize_dtype(data.dtype if output is None else output)
-    dtype = result_dtype(data, *arrays)
-    if wanted == jnp.float64 and not jnp.iscomplexobj(data):
-        dtype = wanted
-    fill = checked_fill(where, cval, dtype)
-    arrays = [x.astype(fill.real.dtype) for x in jnp.broadcast_arrays(*arrays)]
+
+    def plan(sizes: Sequence[int], backend: str) -> Pipeline:
+        splines = [BSpline(order, boundary=boundary, grid=grid)] * len(sizes)
+        modes = [extrapolate] * len(sizes)
+        return make_pipeline(
+            where, splines, sizes, modes, filtered=bool(prefilter), backend=backend
+        )
+
+    pipeline = plan(data.shape, backend)
+    wanted = data.dtype if output is None else jnp.dtype(output).newbyteorder("=")
+    wanted = jax.dtypes.canonicalize_dtype(wanted)
+    if would_wrap(input) and (output is None or jnp.issubdtype(wanted, jnp.integer)):
+        raise ValueError(
+            f"{where}: input has integers that need 64 bits, but JAX keeps only 32. "
+            'Call jax.config.update("jax_enable_x64", True), or renumber the labels.'
+        )
     if order == 0 and extrapolate == "reflect":
         arrays = [
             _break_ties(x, n, grid) for x, n in zip(arrays, data.shape, strict=True)
         ]
-    values = pipeline.run(data[..., None], jnp.stack(arrays, -1), fill, 0, dtype)[
-        ..., 0
-    ]
-    if jnp.issubdtype(wanted, jnp.integer):
-        # The conversion saturates, as SciPy's does.
-        values = jax.lax.round(values)
-    return values.astype(wanted)
+    is_exact = not jnp.issubdtype(data.dtype, jnp.inexact)
+    if order == 0 and is_exact:
+        lookups = tuple(plan([size], backend="xla") for size in data.shape)
+        return _pick(lookups, data, arrays, _outside_value(cval, wanted))
+    dtype = result_dtype(data, *arrays)
+    if not jnp.iscomplexobj(data) and (
+        wanted == jnp.float64 or (is_exact and data.dtype.itemsize > 2)
+    ):
+        dtype = jax.dtypes.canonicalize_dtype(float)
+    fill = checked_fill(where, cval, dtype)
+    warn_of_rounded_indices(where, arrays, data.shape)
+    values = pipeline.run(data[..., None], stacked(arrays), fill, 0, dtype)
+    return _converted(values[..., 0], wanted)
+
+
+def _converted(values: jax.Array, dtype: jnp.dtype) -> jax.Array:
+    """Round to `dtype`. Integers stop at their limits, as SciPy's do."""
+    if dtype == jnp.bool_ and values.dtype != jnp.bool_:
+        return values.real >= 0.5 if is_float(values.real) else values > 0
+    if not jnp.issubdtype(dtype, jnp.integer):
+        return values.astype(dtype)
+    if is_float(values.real):
+        return jax.lax.round(values.real).astype(dtype)
+    return saturated(values, dtype)
+
+
+def _outside_value(cval: ArrayLike, dtype: jnp.dtype) -> jax.Array:
+    """`cval` in `dtype`. A whole number keeps all its digits."""
+    fill = checked_fill("map_coordinates", cval, jax.dtypes.canonicalize_dtype(float))
+    if not jnp.issubdtype(dtype, jnp.integer):
+        return _converted(fill, dtype)
+    if isinstance(cval, jax.Array):
+        return _converted(cval, dtype)
+    number, limits = np.asarray(cval).item(), jnp.iinfo(dtype)
+    if limits.min <= number <= limits.max and number == int(number):
+        return jnp.asarray(np.array(int(number), dtype))
+    return _converted(fill, dtype)
+
+
+@functools.partial(jax.jit, static_argnums=0, inline=True)
+def _pick(
+    lookups: tuple[Pipeline, ...],
+    data: jax.Array,
+    coords: list[jax.Array],
+    outside: jax.Array,
+) -> jax.Array:
+    """Order 0 on labels: sample each axis's indices, and index the data with those."""
+    indices, is_inside = [], jnp.array(True)
+    for lookup, x, size in zip(
+        lookups, jnp.broadcast_arrays(*coords), data.shape, strict=True
+    ):
+        # In two digits, which float32 holds exactly however long the axis is.
+        digits = jnp.stack(jnp.divmod(jnp.arange(size, dtype=jnp.int32), _BASE), -1)
+        found = lookup.run(digits, x[..., None], jnp.float32(-1), 0, jnp.float32)
+        high, low = jnp.moveaxis(jax.lax.stop_gradient(found), -1, 0)
+        is_inside &= low >= 0
+        indices.append(high.astype(jnp.int32) * _BASE + low.astype(jnp.int32))
+    picked = _converted(data.at[tuple(indices)].get(mode="clip"), outside.dtype)
+    return jnp.where(is_inside, picked, outside)
 
 
 def _break_ties(x: jax.Array, size: int, grid: str) -> jax.Array:
     """SciPy rounds before it reflects, in the half cell beyond a mirror's far end."""
-    if grid == "on_cell" or size == 1:
+    if grid == "on_cell" or size == 1 or not is_float(x):
         return x
+    x = x.astype(locating_dtype(x))
     is_tie = (x > 0) & (x % (2 * size - 2) == size - 0.5)
     return jnp.where(is_tie, x + 0.5, x)

@@ -1,6 +1,7 @@
-"""`grid_sample` and `affine_grid`, with PyTorch's results and channels last."""
+"""`grid_sample` and `affine_grid`, with PyTorch's results."""
 
 import dataclasses
+import warnings
 from collections.abc import Iterable, Sequence
 
 import jax
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from chainrax._support.validation import check_batches, choice
+from chainrax._support.validation import check_batches, choice, spatial_rank
 from chainrax.interp._arguments import (
     as_array,
     checked_fill,
@@ -20,6 +21,7 @@ from chainrax.interp._core.pipeline import Pipeline, make_plan
 from chainrax.interp._core.plan import Axis, NotFinite, Tie
 
 _BASES: dict[str, Basis] = {"nearest": 0, "bilinear": 1, "bicubic": "keys"}
+_FEW_CHANNELS = 4  # as many as RGBA
 
 
 def _not_finite(basis: Basis, padding: str, rank: int) -> NotFinite:
@@ -64,16 +66,20 @@ def grid_sample(
     padding_mode: str = "zeros",
     align_corners: bool | None = False,
     *,
+    channels_first: bool | None = None,
     backend: str = "auto",
 ) -> jax.Array:
-    """`torch.nn.functional.grid_sample`, with channels last.
+    """`torch.nn.functional.grid_sample`, by default with channels last.
 
     Args:
         input: Of shape `(N, H, W, C)` or `(N, D, H, W, C)`.
         grid: Of shape `(N, *out, 2)` or `(N, *out, 3)`: x, y and z, from -1 to 1.
+            With N = 1, it serves every image.
         mode: "nearest", "bilinear", or "bicubic", which is Keys' cubic convolution.
         padding_mode: "zeros", "border" or "reflection".
         align_corners: Whether -1 and 1 are the outer pixels' centres, not their edges.
+        channels_first: If true, the input and the result are `(N, C, *spatial)`, as in
+            PyTorch. None is as False, but warns if the shapes look like PyTorch's.
         backend: As for `sample`.
 
     Examples:
@@ -86,7 +92,14 @@ def grid_sample(
     where = "grid_sample"
     images = as_array(where, "input", input)
     grid = as_array(where, "grid", grid, real=True)
+    if channels_first:
+        spatial_rank(where, "input", images)
+        images = jnp.moveaxis(images, 1, -1)
     check_batches(where, "grid", images, grid)
+    if channels_first is None:
+        _warn_of_channels_first(
+            where, "input has shape", images.shape, grid.shape[1:-1]
+        )
     basis = _BASES[choice(where, "mode", mode, list(_BASES))]
     choice(where, "padding_mode", padding_mode, ("zeros", "border", "reflection"))
     axes = [
@@ -96,11 +109,34 @@ def grid_sample(
     plan = make_plan(where, axes, backend, images.shape[-1])
     pipeline = Pipeline(dataclasses.replace(plan, reverse=True), None, ())
     dtype = result_dtype(images, grid)
-    return pipeline.run(images, grid, checked_fill(where, 0.0, dtype), 1, dtype)
+    values = pipeline.run(images, grid, checked_fill(where, 0.0, dtype), 1, dtype)
+    return jnp.moveaxis(values, -1, 1) if channels_first else values
+
+
+def _warn_of_channels_first(
+    where: str, subject: str, shape: tuple[int, ...], out: tuple[int, ...] = ()
+) -> None:
+    """Warn if `shape` is likelier `(N, C, *spatial)`. A grid's `out` is evidence."""
+    if len(shape) < 4 or not all(hasattr(n, "__index__") for n in shape[1:]):
+        return
+    channels, spatial = shape[1], shape[2:]
+    has_few_channels = channels <= _FEW_CHANNELS < min(spatial)
+    is_square = channels != min(spatial) == max(spatial) > _FEW_CHANNELS
+    if has_few_channels or is_square or shape[1:-1] != out == spatial:
+        warnings.warn(
+            f"{where}: {subject} {shape}, which looks like PyTorch's (N, C, *spatial), "
+            "but is read as (N, *spatial, C). Pass channels_first=True, or "
+            "channels_first=False if the channels are last.",
+            stacklevel=3,
+        )
 
 
 def affine_grid(
-    theta: ArrayLike, size: Sequence[int], align_corners: bool | None = False
+    theta: ArrayLike,
+    size: Sequence[int],
+    align_corners: bool | None = False,
+    *,
+    channels_first: bool | None = None,
 ) -> jax.Array:
     """`torch.nn.functional.affine_grid`: the grid of an affine map, for `grid_sample`.
 
@@ -108,6 +144,8 @@ def affine_grid(
         theta: Of shape `(N, 2, 3)` or `(N, 3, 4)`: the map from output to input.
         size: The output's shape with channels last, `(N, *spatial, C)`, or `spatial`.
         align_corners: As for `grid_sample`.
+        channels_first: If true, `size` is `(N, C, *spatial)`, as in PyTorch. None is
+            as False, but warns if `size` looks like PyTorch's.
 
     Returns:
         An array of shape `(N, *spatial, D)`, in at least single precision.
@@ -127,14 +165,17 @@ def affine_grid(
     count, rank, _ = theta.shape
     size = tuple(size) if isinstance(size, Iterable) else (size,)
     has_batch = len(size) == rank + 2 and size[0] == count
-    spatial = tuple(size[1:-1] if has_batch else size)
+    spatial = (size[2:] if channels_first else size[1:-1]) if has_batch else size
     if len(spatial) != rank or not all(
         hasattr(n, "__index__") and n > 0 for n in spatial
     ):
+        layout = "C, *spatial" if channels_first else "*spatial, C"
         raise ValueError(
             f"affine_grid: for theta of shape {theta.shape}, size must be ({count}, "
-            f"*spatial, C) or just the {rank} spatial sizes, but is {tuple(size)}."
+            f"{layout}) or just the {rank} spatial sizes, but is {size}."
         )
+    if has_batch and channels_first is None:
+        _warn_of_channels_first("affine_grid", "size is", size)
     theta = theta.astype(working_dtype(result_dtype(theta)))
 
     def centres(dim: int) -> np.ndarray:

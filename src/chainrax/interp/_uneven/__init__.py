@@ -1,0 +1,1 @@
+"""Splines along axes whose samples are not evenly spaced, in XLA operations."""

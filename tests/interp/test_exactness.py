@@ -1,0 +1,147 @@
+"""No digit of a label or a coordinate is lost, and no point to rounding."""
+
+import jax
+import numpy as np
+import pytest
+import scipy.ndimage
+
+from chainrax import interp
+from chainrax.interp import BSpline, NoInterp
+
+RNG = np.random.default_rng(0)
+
+
+@pytest.mark.parametrize(
+    ("mode", "dtype"),
+    [
+        ("constant", np.uint32),
+        ("grid-constant", np.int32),
+        ("nearest", np.int32),
+        ("mirror", np.int32),
+        ("reflect", np.uint32),
+        ("wrap", np.int8),
+        ("grid-wrap", np.int32),
+    ],
+)
+def test_order_zero_picks_scipy_s_labels(mode, dtype):
+    limits = np.iinfo(dtype)
+    labels = RNG.integers(limits.min, limits.max, (5, 6), dtype)
+    coords = [RNG.integers(-40, 40, 500) / 4, RNG.integers(-3, 9, 500)]
+    options = {"order": 0, "mode": mode, "cval": limits.max - 2}
+    np.testing.assert_array_equal(
+        interp.map_coordinates(labels, coords, **options),
+        scipy.ndimage.map_coordinates(labels, coords, **options),
+        strict=True,
+    )
+
+
+def test_labels_of_64_bits_survive_or_are_refused():
+    labels = np.array([2**62 + 1, -7])
+    with pytest.raises(ValueError, match=r"need 64 bits.*jax_enable_x64"):
+        interp.map_coordinates(labels, [[0]], order=0)
+    assert interp.interpolate(labels, BSpline(0))(0) == 2.0**62
+    with jax.enable_x64(True):
+        picked = interp.map_coordinates(labels, [[0.2, 0.9]], order=0)
+        narrow = interp.map_coordinates(labels, [[0, 1]], np.uint8, order=0)
+    assert (picked.tolist(), narrow.tolist()) == (labels.tolist(), [255, 0])
+
+
+@pytest.mark.parametrize("order", [0, 1, 3])
+def test_booleans_are_true_from_one_half(order):
+    mask, coords = RNG.random((9, 9)) < 0.4, RNG.uniform(-1, 9, (2, 200))
+    np.testing.assert_array_equal(
+        interp.map_coordinates(mask, coords, order=order),
+        scipy.ndimage.map_coordinates(mask, coords, float, order=order) >= 0.5,
+        strict=True,
+    )
+
+
+def test_big_endian_arrays():
+    data, at = np.arange(6).reshape(2, 3).astype(">i2"), np.full((2, 1), 0.5, ">f8")
+    assert interp.map_coordinates(data, at, ">f4", order=1).tolist() == [2]
+    rows = interp.interpolate(data, [BSpline(1)], points=np.array([0, 2], ">f4"))
+    assert rows(at[0, 0]).tolist() == [0.75, 1.75, 2.75]
+
+
+def test_float64_coordinates_keep_their_digits_on_float32_data(x64):
+    ramp, start = np.arange(50, dtype=np.float32), 1.7e9 + 0.123
+    times = start + 0.01 * np.arange(50)
+    for spline in (
+        interp.interpolate(ramp, BSpline(1)).scale(origin=start, spacing=0.01),
+        interp.interpolate(ramp, BSpline(3), points=times),
+    ):
+        np.testing.assert_allclose(spline(times), ramp, atol=1e-3, strict=True)
+        np.testing.assert_allclose(spline.gradient(times[9]), np.float32([100]), 1e-3)
+
+
+def test_units_that_float32_cannot_resolve_are_pointed_out():
+    with pytest.warns(UserWarning, match="float32 rounds coordinates by more than 1%"):
+        interp.interpolate(np.ones(4)).scale(origin=1.7e9, spacing=3600)
+    with pytest.warns(UserWarning, match="moves the points of axis 0 by") as caught:
+        interp.interpolate(
+            np.ones(4), BSpline(1), points=1_700_000_000 + 3600 * np.arange(4)
+        )
+    assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize("extrapolate", ["fill", "blend", "flat", "reflect"])
+def test_a_scaled_spline_holds_its_own_ends_with_their_slopes(extrapolate):
+    spline = interp.interpolate(
+        np.arange(10.0), BSpline(1, grid="on_grid"), extrapolate=extrapolate
+    )
+    first, last = RNG.uniform(-30, 30, (2, 300))
+    first, last = first[abs(last - first) > 1], last[abs(last - first) > 1]
+
+    @jax.vmap
+    def at_the_ends(spacing, ends):
+        scaled = spline.scale(origin=ends[0], spacing=spacing)
+        return scaled(ends), scaled.gradient(ends[0])[0] * spacing
+
+    values, slopes = at_the_ends((last - first) / 9, np.stack([first, last], -1))
+    np.testing.assert_allclose(values, [[0, 9]] * len(first), atol=1e-4)
+    np.testing.assert_allclose(slopes, 1, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("grid", "extrapolate", "ends"),
+    [
+        ("on_grid", "fill", [0, 27]),
+        ("on_cell", "fill", [-0.5, 27.5]),
+        ("on_grid", "flat", [0, 27]),
+        ("on_grid", "reflect", [0, 27]),
+    ],
+)
+def test_a_point_that_rounding_puts_outside_is_inside(grid, extrapolate, ends, backend):
+    ramp = np.tile(np.arange(28, dtype=np.float32)[None, :, None, None], (1, 1, 2, 1))
+    rows = np.r_[ends, ends] + [-2e-6, 4e-6, -1e-3, 1e-3]
+    options = {"grid": grid, "extrapolate": extrapolate, "backend": backend}
+    values, pullback = jax.vjp(
+        lambda coords: interp.sample(ramp, coords, 1, fill=-5.0, **options),
+        np.float32([[[row, 0.5] for row in rows]]),
+    )
+    np.testing.assert_allclose(values[0, :2, 0], ends, atol=1e-5)
+    slopes = pullback(np.ones_like(values))[0][0, :, 0]
+    beyond = -1 if extrapolate == "reflect" else 0
+    np.testing.assert_allclose(slopes, [1, 1, beyond, beyond], atol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("degree", [0, 2, 3])
+def test_integer_coordinates_are_exact_beyond_float32(degree):
+    signal = RNG.integers(-99, 99, 2**24 + 200).astype(np.float32)
+    at = np.r_[2**23 + np.arange(99), 2**24 + np.arange(99)]
+    for values in (
+        interp.map_coordinates(signal, [at], order=degree, mode="grid-constant"),
+        interp.sample(signal[None, :, None], at[None, :, None], degree).ravel(),
+        interp.interpolate(signal[None], [NoInterp(), BSpline(degree)])(0.0, at),
+        interp.map_coordinates(signal[:, None], [at, 0], order=degree),
+    ):
+        np.testing.assert_allclose(values, signal[at], atol=1e-3)
+
+
+def test_long_integer_coordinates_among_floats_are_pointed_out():
+    def read(signal):
+        return interp.map_coordinates(signal, [2**24 + 1, 0.5], order=1)
+
+    with pytest.warns(UserWarning, match="rounded to float32.*all integers"):
+        jax.eval_shape(read, jax.ShapeDtypeStruct((2**25, 2), np.float32))
