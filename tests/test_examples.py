@@ -1,6 +1,7 @@
 import gzip
 import os
 import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import pytest
 from examples import digits
 
 ROOT = Path(__file__).parents[1]
+OPTIMISED = ("spatial_transformer.py", "registration.py")
 
 
 def start(script, *arguments):
@@ -24,7 +26,7 @@ def start(script, *arguments):
         env=os.environ
         | {
             "JAX_PLATFORMS": "cpu",
-            "JAX_DISABLE_MOST_OPTIMIZATIONS": str(int("transformer" not in script)),
+            "JAX_DISABLE_MOST_OPTIMIZATIONS": str(int(script not in OPTIMISED)),
         },
     )
 
@@ -63,6 +65,17 @@ def test_the_transformer_learns_and_draws(tmp_path):
     assert sorted(os.listdir(tmp_path)) == ["learning_curve.png", "rectified.png"]
 
 
+@pytest.mark.slow
+def test_registration_is_accurate_and_does_not_fold(tmp_path):
+    output = finish(start("registration.py", "--out", tmp_path))
+    errors = list(map(float, re.findall(r"median error (\S+)", output)))
+    assert errors[0] > 5
+    assert errors[-1] < 0.1
+    assert float(re.search(r"determinant: (\S+)", output)[1]) > 0
+    assert float(re.search(r"([\d.]+)% after", output)[1]) > 95
+    assert os.listdir(tmp_path) == ["registration.png"]
+
+
 def test_two_processes_give_the_single_device_result():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -98,6 +111,33 @@ def test_idx_files_gzipped_or_not(folder):
         1,
         [0, 1],
     )
+
+
+@pytest.mark.parametrize("home", ["MNIST/raw", "{stem}"], ids=["torchvision", "Kaggle"])
+def test_idx_files_in_subfolders(folder, home, capsys):
+    for path in list(folder.iterdir()):
+        target = folder / "data" / home.format(stem=path.name) / path.name
+        target.parent.mkdir(parents=True, exist_ok=True)
+        path.rename(target)
+    assert len(digits.load(folder)[0].labels) == 18
+    assert not capsys.readouterr().out
+
+
+def test_two_data_sets_in_one_folder_are_not_mixed(folder):
+    files = list(folder.iterdir())
+    for name in ("MNIST", "FashionMNIST"):
+        (folder / "data" / name).mkdir(parents=True)
+        for path in files:
+            shutil.copy(path, folder / "data" / name)
+    with pytest.raises(digits.DataError, match=r"several places: .*Fashion"):
+        digits.load(folder / "data")
+
+
+def test_falling_back_to_the_bundled_digits_is_announced(folder, capsys):
+    for path in list(folder.iterdir()):
+        path.rename(folder / path.name.replace("train", "t10k"))
+    assert [len(part.labels) for part in digits.load(folder)] == [5000, 20]
+    assert "has no training files, so the 5,000 digits" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
