@@ -198,3 +198,11 @@ def test_unbroadcast_is_the_transpose_of_broadcasting(shape):
     np.testing.assert_array_equal(
         cr.unbroadcast(tangent, primal), expected, strict=True
     )
+
+
+def test_a_tangent_keeps_its_order_and_joins_one_in_another_order():
+    tangent = Tangent(weight=1.0, bias=2.0)
+    assert list(jax.jit(lambda t: t)(tangent)) == list(tangent) == [1, 2]
+    assert list(-2 * tangent) == [-2, -4]
+    other = Tangent(bias=20.0, weight=10.0)
+    assert list(jax.tree.map(lambda a, b: a + b, tangent, other)) == [11, 22]

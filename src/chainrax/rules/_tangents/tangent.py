@@ -23,6 +23,15 @@ from chainrax.rules._tangents.matching import TangentFields, entries_of
 from chainrax.rules._tangents.projection import add_to_primal
 
 
+class _Names(tuple[Any, ...]):
+    """The sorted names of a Tangent's fields, and the order in which they were given.
+
+    Only the names are compared, so that `tree.map` joins tangents in any order.
+    """
+
+    given: tuple[Any, ...] = ()
+
+
 @jax.tree_util.register_pytree_with_keys_class
 class Tangent(TangentFields):
     """A sparse mirror of a structure: a field that is left out is zero.
@@ -37,7 +46,7 @@ class Tangent(TangentFields):
         >>> import chainrax as cr
         >>> step = 0.5 * (cr.Tangent(w=2.0) + cr.Tangent(w=4.0, b=1.0))
         >>> step
-        Tangent(b=0.5, w=3.0)
+        Tangent(w=3.0, b=0.5)
         >>> float(({"w": 1.0, "b": 0.0} + step)["w"])
         4.0
     """
@@ -53,7 +62,8 @@ class Tangent(TangentFields):
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
         """Flatten, as JAX asks of a pytree."""
-        names = tuple(sorted(self._entries))
+        names = _Names(sorted(self._entries))
+        names.given = tuple(self._entries)
         keys = jax.tree_util
         return [
             (
@@ -64,9 +74,10 @@ class Tangent(TangentFields):
         ], names
 
     @classmethod
-    def tree_unflatten(cls, names: tuple[Any, ...], values: Any) -> "Tangent":
+    def tree_unflatten(cls, names: _Names, values: Any) -> "Tangent":
         """Rebuild, as JAX asks of a pytree."""
-        return _from_entries(dict(zip(names, values, strict=True)))
+        entries = dict(zip(names, values, strict=True))
+        return _from_entries({name: entries[name] for name in names.given})
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or name == "_entries" or name not in self._entries:
