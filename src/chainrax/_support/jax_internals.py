@@ -5,10 +5,10 @@ When a new JAX breaks chainrax, this is the file to open.
 
 import functools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import jax
-import numpy as np
 from jax.extend import core, linear_util, source_info_util
 from jax.interpreters import ad, partial_eval
 
@@ -37,6 +37,8 @@ _CALLS = {
     "remat2": "jaxpr",
 }
 _CALLS_WITH_RULES = {"custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
+_DIFFERENTIATING_TRACES = {"JVPTrace", "LinearizeTrace"}
+_EAGER_TRACES = {*_DIFFERENTIATING_TRACES, "JaxprTrace", "EvalTrace"}
 
 # Only a short cut: make_jaxpr goes through jit, which takes as long as tracing a small
 # rule. JAX means to remove it, and `vars` does not find it once it is deprecated.
@@ -51,9 +53,58 @@ def is_tracer(leaf: object) -> bool:
     return isinstance(leaf, jax.core.Tracer)
 
 
-def is_staging() -> bool:
-    """Whether operations on concrete arrays are being traced, as under `jit`."""
-    return is_tracer(jax.lax.neg(np.float32(0)))
+def is_ref(leaf: object) -> bool:
+    """Whether `leaf` is a mutable `jax.Ref`, traced or not."""
+    return isinstance(leaf, jax.Ref)
+
+
+def _running_transforms() -> Iterator[Any]:
+    """The traces that an operation would pass through now, innermost first."""
+    trace = core.find_top_trace(())
+    while trace is not None:
+        yield trace
+        trace = getattr(trace, "parent_trace", None)
+
+
+def is_eager() -> bool:
+    """Whether operations run at once: nothing but differentiation is going on."""
+    return all(type(t).__name__ in _EAGER_TRACES for t in _running_transforms())
+
+
+def outside_linearization(values: Sequence[object]) -> AbstractContextManager[Any]:
+    """For work on `values` alone, skip the trace that picks out a JVP's linear part.
+
+    That trace wraps even known arrays, and a closure would keep them past its end.
+    """
+    trace: Any = core.find_top_trace(())
+    if type(trace).__name__ != "JaxprTrace" or any(
+        type(value).__name__ == "JaxprTracer" for value in values
+    ):
+        return nullcontext()
+    return core.set_current_trace(trace.parent_trace)
+
+
+def shares_residual_layout(operands: Sequence[object]) -> bool:
+    """Whether all derivatives of a `custom_vjp` call made now would share one layout.
+
+    Before JAX 0.12.2, a call that is stored in a jaxpr has a single slot for the
+    structure of its residuals. Each differentiation empties and overwrites it, on any
+    thread and for any choice of operands.
+    """
+    if jax.__version_info__ >= (0, 12, 2):
+        return False
+    # Those versions can no longer change, so their private attributes are safe to read.
+    values: list[Any] = list(operands)
+    for trace in _running_transforms():
+        own = [x for x in values if is_tracer(x) and x._trace is trace]
+        if type(trace).__name__ in _DIFFERENTIATING_TRACES:
+            if any(not isinstance(x.tangent, ad.Zero) for x in own):
+                return False
+        elif type(trace).__name__ == "BatchTrace":
+            values += [x.val for x in own]
+        else:
+            return type(trace).__name__ != "EvalTrace"
+    return True
 
 
 def zeros_of(aval: Aval) -> jax.Array:
@@ -74,6 +125,11 @@ def refuses_symbolic_zeros(error: Exception) -> bool:
 def lacks_axis_name(error: Exception) -> bool:
     """Whether JAX raised this for a collective outside its `vmap` or `shard_map`."""
     return "unbound axis name" in str(error).lower()
+
+
+def refuses_tangent_structure(error: Exception) -> bool:
+    """Whether `jax.jvp` raised this for tangents that are unlike their primals."""
+    return "arguments to jax.jvp must have the same tree structure" in str(error)
 
 
 def trace(
@@ -98,6 +154,16 @@ def trace(
         jaxpr.is_high,
     )
     return opened, list(constants)
+
+
+def pruned(jaxpr: Jaxpr) -> Jaxpr:
+    """A jaxpr from `trace` without the equations, even prints, that no output needs."""
+    needed, kept = {id(atom) for atom in jaxpr.outvars}, []
+    for eqn in reversed(jaxpr.eqns):
+        if any(id(var) in needed for var in eqn.outvars):
+            needed.update(map(id, eqn.invars))
+            kept.append(eqn)
+    return jaxpr.replace(eqns=kept[::-1])
 
 
 def evaluate(jaxpr: Jaxpr, inputs: Sequence[Any]) -> list[Any]:

@@ -49,6 +49,11 @@ def zeros_like(leaf: Leaf) -> jax.Array:
     return zeros_of(jax.typeof(leaf))
 
 
+def zero_cotangent(leaf: Leaf) -> jax.Array:
+    """Like `zeros_like`, but `unreduced` for a leaf that is `reduced`."""
+    return zeros_of(jax.typeof(leaf).to_ct_aval())
+
+
 def total(terms: Iterable[jax.Array]) -> jax.Array:
     """Like `sum`, without the leading zero that would show in the jaxpr."""
     return functools.reduce(operator.add, terms)

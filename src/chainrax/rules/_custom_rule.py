@@ -1,5 +1,6 @@
 """`custom_rule`: a function that carries its own differentiation rules."""
 
+import copyreg
 import dataclasses
 import functools
 import types
@@ -10,21 +11,30 @@ import jax
 
 from chainrax._support.jax_internals import (
     MeshAxes,
+    is_ref,
     is_tracer,
     refuses_forward_mode,
     refuses_symbolic_zeros,
     vary,
     varying_axes,
 )
-from chainrax._support.leaves import PyTree, is_differentiable, split
+from chainrax._support.leaves import Leaf, PyTree, is_differentiable
 from chainrax._support.paths import Patterns
 from chainrax._support.validation import require_function
 from chainrax.rules._dispatch import RuleTable
-from chainrax.rules._errors import RuleError
-from chainrax.rules._lowering.call import Call, Output, guard_closure, with_jax_arrays
+from chainrax.rules._errors import no_forward_mode_error
+from chainrax.rules._lowering.call import (
+    Call,
+    Output,
+    guard_closure,
+    is_inside_rule_of,
+    with_jax_arrays,
+)
 from chainrax.rules._lowering.custom_jvp import as_custom_jvp
 from chainrax.rules._lowering.custom_vjp import as_custom_vjp
+from chainrax.rules._pickling import is_found_by_name, owner_of, stand_in
 from chainrax.rules._signature import Arguments, Rule, Signature
+from chainrax.rules._state import Updates, write_back
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -65,8 +75,11 @@ class CustomRule(Generic[P, R]):
         functools.update_wrapper(self, primal, updated=())
         self.primal, self.forward = primal, forward
         self.examples: list[Example] = []
-        self._signature = Signature(primal)
         self._rrules, self._frules = RuleTable(), RuleTable()
+
+    @functools.cached_property
+    def _signature(self) -> Signature:
+        return Signature(self.primal)
 
     @overload
     def def_rrule(self, rule: F, /, *, on: Any = ..., selective: bool = ...) -> F: ...
@@ -123,7 +136,7 @@ class CustomRule(Generic[P, R]):
                     f"{where} expects a function, but got {function!r}. To choose by "
                     f"type, write @{where}(on=...)."
                 )
-            entry = Rule(function, Signature(function), **options)
+            entry = Rule(function, **options)
             table.register(f"{where}(on=...)", on, entry)
             return function
 
@@ -173,9 +186,52 @@ class CustomRule(Generic[P, R]):
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
-    def __reduce__(self) -> str:
-        # Pickled and copied by name, like a function.
-        return getattr(self, "__qualname__", self.__name__)
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        if not is_found_by_name(self):
+            return copyreg.__newobj__, (type(self),), self._state()  # type: ignore[attr-defined]
+        if self.__module__ != "__main__":
+            return getattr(self, "__qualname__", self.__name__)
+        vars(self._contents)["state"] = self._state()
+        return self._find_or_make, (self._handle, type(self)), self._contents
+
+    @functools.cached_property
+    def _handle(self) -> Callable[[], None]:
+        return stand_in(self, "_handle")
+
+    @functools.cached_property
+    def _contents(self) -> Callable[[], None]:
+        return stand_in(self, "_contents")
+
+    @staticmethod
+    def _find_or_make(handle: Callable[[], None], kind: type) -> Any:
+        """The script's own rule if it was stored by name, and else an empty one."""
+        return owner_of(handle) or object.__new__(kind)
+
+    def _state(self) -> dict[str, Any]:
+        """Everything that defines the rule, in public terms."""
+        return {
+            "attributes": {
+                name: value
+                for name, value in vars(self).items()
+                if name != "examples" and (name.endswith("__") or name[0] != "_")
+            },
+            "examples": [(e.make_args, e.kwargs, e.fixed) for e in self.examples],
+            "rules": (self._rrules.entries(), self._frules.entries()),
+        }
+
+    def __setstate__(self, state: Any) -> None:
+        if "primal" in vars(self):
+            return
+        state = state.state if callable(state) else state
+        vars(self).update(state["attributes"])
+        self.examples = [Example(*parts) for parts in state["examples"]]
+        self._rrules, self._frules = map(RuleTable, state["rules"])
 
     def __repr__(self) -> str:
         return f"<custom_rule {self.__name__}>"
@@ -186,23 +242,33 @@ class CustomRule(Generic[P, R]):
         frule = self._frules.find(arguments.args)
         if rrule is None and frule is None:
             return self.primal(*args, **kwargs)
-        tracers, inputs = split(with_jax_arrays(arguments), is_tracer)
-        if not tracers:
-            filled, options = inputs.fill([])
-            return guard_closure(self.__name__, self.primal(*filled, **options))
-
-        call = Call(
-            self.__name__, self.primal, self._signature, inputs, arguments.given
-        )
+        arguments = with_jax_arrays(arguments)
+        call, tracers = self._call(arguments, [rrule, frule], _is_operand)
+        # A rule's own call gets a copy of the state: the outer call updates it, and the
+        # pullback may need it as it was.
+        is_repeated = call.has_state and is_inside_rule_of(self.primal)
+        if not any(map(is_tracer, tracers)):
+            args, kwargs, _ = call.arguments(tracers) if is_repeated else arguments
+            return guard_closure(call.name, self.primal(*args, **kwargs))
         try:
-            return self._apply(call, rrule, frule, tracers)
+            output, updates = self._apply(call, rrule, frule, tracers)
         except TypeError as error:
             if not refuses_forward_mode(error) or frule or self.forward:
                 raise
-            raise RuleError(
-                f"{call.name} has only an rrule, so it has no forward-mode derivative. "
-                f"Use @custom_rule(forward=True), or write {call.name}.def_frule."
-            ) from None
+            raise no_forward_mode_error(call.name) from None
+        if not is_repeated:
+            write_back(call.name, updates, arguments.args, arguments.options)
+        return output.value()
+
+    def _call(
+        self,
+        arguments: Arguments,
+        rules: list[Rule | None],
+        is_operand: Callable[[Leaf], bool],
+    ) -> tuple[Call, list[jax.Array]]:
+        return Call.of(
+            self.__name__, self.primal, self._signature, rules, arguments, is_operand
+        )
 
     def _apply(
         self,
@@ -210,7 +276,7 @@ class CustomRule(Generic[P, R]):
         rrule: Rule | None,
         frule: Rule | None,
         tracers: list[jax.Array],
-    ) -> Any:
+    ) -> tuple[Output, Updates]:
         call, operands = call.traced(tracers)
         if rrule is not None and (axes := _mixed_axes(call)):
             tracers = [vary(x, axes) if is_differentiable(x) else x for x in tracers]
@@ -226,12 +292,16 @@ class CustomRule(Generic[P, R]):
                 # if nothing differentiates it.
                 if not refuses_symbolic_zeros(error):
                     raise
-                return call.plain()(*operands)
+                return call.evaluate(operands)
 
         observer = call.observer
         with jax.named_scope(call.name):
             output = observer.watch(call, run, operands) if observer else run(operands)
-        return output.value()
+            return output, call.updates(operands)
+
+
+def _is_operand(leaf: Leaf) -> bool:
+    return is_tracer(leaf) or is_ref(leaf)
 
 
 def _mixed_axes(call: Call) -> MeshAxes:

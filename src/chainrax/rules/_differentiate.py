@@ -1,5 +1,6 @@
 """`rrule`, `frule` and `gradient`: JAX's transforms, for arguments with any leaves."""
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Sequence
@@ -8,22 +9,23 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from chainrax._support.jax_internals import zeros_of
 from chainrax._support.leaves import (
     FloatFunction,
+    Leaf,
     PyTree,
     is_differentiable,
     is_numeric,
     replaced,
     split,
-    zeros_like,
 )
 from chainrax._support.messages import describe, name_of
 from chainrax._support.validation import require_function
 from chainrax.rules._custom_rule import CustomRule
 from chainrax.rules._errors import RuleError
-from chainrax.rules._lowering.call import Call
 from chainrax.rules._lowering.program import with_strong_zeros
-from chainrax.rules._lowering.run_rrule import RruleRun
+from chainrax.rules._lowering.run_rrule import run_rrule
+from chainrax.rules._state import Updates, Watcher, holds_state, write_back
 from chainrax.rules._tangents.markers import NoTangent, NotImplementedTangent
 from chainrax.rules._tangents.projection import project_leaves
 
@@ -56,18 +58,35 @@ def rrule_via_ad(
         >>> dg, float(dx)
         (NoTangent(), 1.0)
     """
+    value, pullback, _ = _vjp(f, args, kwargs)
+    return value, pullback
+
+
+def _watched(flat: FloatFunction, floats: Sequence[Leaf]) -> tuple[list[Leaf], Any]:
+    """The floats of the value; for `has_aux`, its rest and the updates of NNX state."""
+    args = flat.inputs.fill(floats)
+    watcher = Watcher(args) if holds_state(args) else None
+    outputs, rest = split(flat.function(*args), is_differentiable)
+    return outputs, (rest, watcher.updates(writable=True) if watcher else {})
+
+
+def _vjp(
+    f: Callable[..., Any], args: tuple[PyTree, ...], kwargs: dict[str, Any]
+) -> tuple[PyTree, Pullback, Updates]:
     require_function("rrule", f, "rrule(f, *args)")
     flat = FloatFunction(functools.partial(f, **kwargs), args)
-    outputs, pull, rest = jax.vjp(flat.with_rest, flat.point, has_aux=True)
-    value = rest.fill(outputs)
+    outputs, pull, (rest, updates) = jax.vjp(
+        functools.partial(_watched, flat), flat.point, has_aux=True
+    )
+    value, inputs = rest.fill(outputs), flat.inputs
+    avals = [jax.typeof(output).to_ct_aval() for output in outputs]
 
-    def pullback(dy: PyTree) -> tuple[Any, ...]:
+    def pullback(dy: PyTree) -> tuple[PyTree, ...]:
         cotangents = _cotangents(value, dy)
-        avals = [jax.typeof(output).to_ct_aval() for output in outputs]
         pulled = with_strong_zeros(lambda *cts: pull(list(cts))[0], avals, cotangents)
-        return flat.inputs.fill(pulled, rest=NoTangent())
+        return inputs.fill(pulled, rest=NoTangent())
 
-    return value, pullback
+    return value, pullback, updates
 
 
 def rrule(
@@ -88,34 +107,32 @@ def rrule(
     """
     if isinstance(f, CustomRule) and f.rrule_for(*args, **kwargs):
         return _own_rrule(f, args, kwargs)
-    return rrule_via_ad(f, *args, **kwargs)
+    value, pullback, updates = _vjp(f, args, kwargs)
+    write_back(name_of(f), updates, args)
+    return value, pullback
 
 
 def _own_rrule(
     f: CustomRule[..., Any], args: tuple[PyTree, ...], kwargs: dict[str, Any]
-) -> tuple[Any, Pullback]:
+) -> tuple[PyTree, Pullback]:
     """Run the rule itself, so that a `not_implemented` tangent is handed on."""
-    name, arguments = f.__name__, f._sort(args, kwargs)
+    arguments = f._sort(args, kwargs)
     rule = f._rrules.find(arguments.args)
     assert rule is not None
-    count = len(jax.tree.leaves(args))
-    places = itertools.count()
-    operands, inputs = split(
-        (arguments.args, arguments.options),
-        lambda leaf: next(places) < count and is_differentiable(leaf),
+    count, places = len(jax.tree.leaves(args)), itertools.count()
+    call, operands = f._call(
+        arguments, [rule], lambda leaf: next(places) < count and is_differentiable(leaf)
     )
-    call = Call(name, f.primal, f._signature, inputs, arguments.given)
     call, _ = call.traced(operands)
-    run = RruleRun(call, rule, operands, [True] * len(operands), keep_missing=True)
-    value = run.output.value()
-    _, shape = split(args, is_differentiable)
+    output, own = run_rrule(call, rule, operands, [True] * len(operands))
+    pull = dataclasses.replace(own, keeps_missing=True).untraced()
+    value, (_, inputs) = output.value(), split(args, is_differentiable)
+    write_back(call.name, call.updates(operands), arguments.args, arguments.options)
 
-    def pullback(dy: PyTree) -> tuple[Any, ...]:
-        pulled = zip(
-            run.pull_directly((), _cotangents(value, dy)), operands, strict=True
-        )
-        parts = [zeros_like(x) if part is None else part for part, x in pulled]
-        return shape.fill(parts, rest=NoTangent())
+    def pullback(dy: PyTree) -> tuple[PyTree, ...]:
+        pulled = zip(pull((), _cotangents(value, dy)), own.operand_avals, strict=True)
+        parts = [zeros_of(aval) if part is None else part for part, aval in pulled]
+        return inputs.fill(parts, rest=NoTangent())
 
     return value, pullback
 
@@ -137,6 +154,15 @@ def frule_via_ad(
         >>> float(cr.frule_via_ad(apply, (jnp.sin, 0.0), (cr.NoTangent(), 2.0))[1])
         2.0
     """
+    return _jvp(f, primals, tangents, kwargs)[:2]
+
+
+def _jvp(
+    f: Callable[..., Any],
+    primals: Sequence[PyTree],
+    tangents: Sequence[PyTree],
+    kwargs: dict[str, Any],
+) -> tuple[PyTree, PyTree, Updates]:
     require_function("frule", f, "frule(f, primals, tangents)")
     sequences = tuple | list
     if not (
@@ -146,16 +172,20 @@ def frule_via_ad(
     ):
         raise RuleError(
             "frule expects a tuple of primals and a tuple with one tangent for each, "
-            f"but got {describe(primals)} and {describe(tangents)}. The function "
-            "itself has no slot."
+            f"but got {describe(primals)} and {describe(tangents)}. Write "
+            "frule(f, (x, y), (dx, dy)): unlike in Julia, the function itself has no "
+            "slot among the tangents."
         )
     parts = project_leaves("frule", tuple(primals), tuple(tangents), "args")
     moving = list(map(_is_used, parts))
     flat = FloatFunction(functools.partial(f, **kwargs), primals, moving)
-    outputs, changes, rest = jax.jvp(
-        flat.with_rest, [flat.point], [flat.inputs.pick(parts)], has_aux=True
+    outputs, changes, (rest, updates) = jax.jvp(
+        functools.partial(_watched, flat),
+        [flat.point],
+        [flat.inputs.pick(parts)],
+        has_aux=True,
     )
-    return rest.fill(outputs), rest.fill(changes, rest=NoTangent())
+    return rest.fill(outputs), rest.fill(changes, rest=NoTangent()), updates
 
 
 def frule(
@@ -175,7 +205,9 @@ def frule(
         >>> float(y), float(dy)
         (6.0, 3.0)
     """
-    return frule_via_ad(f, primals, tangents, **kwargs)
+    value, tangent, updates = _jvp(f, primals, tangents, kwargs)
+    write_back(name_of(f), updates, tuple(primals))
+    return value, tangent
 
 
 def gradient(
@@ -192,7 +224,7 @@ def gradient(
 
     Args:
         f: Returns a real scalar, or with `has_aux` that and anything else.
-        *args: PyTree pytrees.
+        *args: Any pytrees.
         argnums: Differentiate only these arguments. For one integer, the result is
             its bare tangent.
         has_aux: Return `(tangents, aux)`.
@@ -209,10 +241,13 @@ def gradient(
     """
     require_function("gradient", f, "gradient(f, *args)")
     name = f"gradient of {name_of(f)}"
-    chosen = _chosen(name, args, argnums)
+    chosen, has_state = _chosen(name, args, argnums), holds_state(args)
 
     def of_chosen(*values: Any) -> Any:
-        result = f(*replaced(args, chosen, values), **kwargs)
+        full = replaced(args, chosen, values)
+        full = jax.tree.map(lambda leaf: leaf, full) if has_state else full
+        watcher = Watcher(full) if has_state else None
+        result = f(*full, **kwargs)
         if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
             raise RuleError(
                 f"{name}: with has_aux the function must return (value, aux), but it "
@@ -224,10 +259,12 @@ def gradient(
                 f"{name}: the function must return a real scalar, but it returned "
                 f"{describe(value)}. Reduce it to one, or use chainrax.rrule."
             )
-        return value, split(aux, lambda _: False)[1]
+        updates = watcher.updates(writable=True) if watcher else {}
+        return value, (split(aux, lambda _: False)[1], updates)
 
     flat = FloatFunction(of_chosen, [args[index] for index in chosen])
-    parts, aux = jax.grad(flat.value, has_aux=True)(flat.point)
+    parts, (aux, updates) = jax.grad(flat.value, has_aux=True)(flat.point)
+    write_back(name, updates, args)
     tangents = flat.inputs.fill(parts, rest=NoTangent())
     tangents = tangents[0] if isinstance(argnums, int) else tangents
     return (tangents, aux.fill([])) if has_aux else tangents

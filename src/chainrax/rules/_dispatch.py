@@ -2,6 +2,7 @@
 
 import types
 import typing
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -9,12 +10,21 @@ import jax
 from chainrax._support.leaves import PyTree, is_differentiable
 from chainrax.rules._signature import Rule
 
+Entry = tuple[type, Any]
+
 
 class RuleTable:
     """Rules by type. None in place of a rule means autodiff."""
 
-    def __init__(self) -> None:
-        self._rules: dict[type, Rule | None] = {}
+    def __init__(self, entries: Iterable[Entry] = ()) -> None:
+        self._rules = {kind: parts and Rule(*parts) for kind, parts in entries}
+
+    def entries(self) -> list[Entry]:
+        """The rules as plain tuples, for a pickle."""
+        return [
+            (kind, rule and (rule.function, rule.selective, rule.markers))
+            for kind, rule in self._rules.items()
+        ]
 
     def register(self, where: str, on: Any, rule: Rule | None) -> None:
         """Use `rule` for a class, a tuple of classes or a union."""
@@ -29,6 +39,8 @@ class RuleTable:
 
     def find(self, args: tuple[PyTree, ...]) -> Rule | None:
         """The rule of the most specific class that the first argument belongs to."""
+        if set(self._rules) <= {object}:
+            return self._rules.get(object)
         first = args[0] if args else None
         # A transform turns floats and NumPy arrays into JAX arrays; the rule must not
         # depend on whether one is running.

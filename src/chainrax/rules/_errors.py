@@ -32,12 +32,21 @@ class MissingDerivativeError(RuleError, NotImplementedError):
 
 
 def closure_error(name: str) -> RuleError:
-    """The error for a differentiated value that did not come in as an argument."""
+    """The error for a traced value that did not come in as an argument."""
     return RuleError(
-        f"{name} closes over a value that is being differentiated or transformed, and "
-        "a rule can only give tangents for arguments. Pass the value as a positional "
-        "argument (a callable object must be a pytree), or apply "
-        "chainrax.ignore_derivatives to it."
+        f"{name} closes over a value that is being differentiated or transformed, or "
+        "was given a function that does, and a rule sees only its arguments. Pass the "
+        "value as a positional argument (a callable object must be a pytree), or pass "
+        "the function as cr.closure(function, *example_args). To hold a differentiated "
+        "value fixed, apply chainrax.ignore_derivatives to it."
+    )
+
+
+def no_forward_mode_error(name: str) -> RuleError:
+    """The error for `jvp` of a function that has only an rrule."""
+    return RuleError(
+        f"{name} has only an rrule, so it has no forward-mode derivative. Use "
+        f"@custom_rule(forward=True), or write {name}.def_frule."
     )
 
 

@@ -1,32 +1,47 @@
 """Seeing, changing and stopping a cotangent on its way back."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from chainrax._support.jax_internals import is_tracer
-from chainrax._support.leaves import PyTree, is_differentiable, split
+from chainrax._support.jax_internals import (
+    Aval,
+    is_eager,
+    is_ref,
+    is_tracer,
+    vary,
+    varying_axes,
+)
+from chainrax._support.leaves import Leaf, PyTree, is_differentiable, split
 from chainrax._support.messages import describe, name_of
 from chainrax._support.paths import leaf_paths
 from chainrax._support.validation import require_function
 from chainrax.rules._custom_rule import CustomRule
 from chainrax.rules._explain.report import norm
+from chainrax.rules._lowering.call import named
+from chainrax.rules._lowering.late_binding import reaches_tracer
+from chainrax.rules._lowering.program import stage
+from chainrax.rules._tangents.markers import NoTangent, Thunk, ZeroTangent
 
 Tree = TypeVar("Tree")
 P = ParamSpec("P")
 R = TypeVar("R")
 
 
-def _identity(name: str, backward: Callable[[Any], Any]) -> Callable[[Tree], Tree]:
-    def primal(x: Tree) -> Tree:
-        return x
+def _identity(name: str, backward: Callable[..., PyTree]) -> Callable[..., Any]:
+    """Returns `x`. Its pullback is `backward(dx, *captured)`."""
 
-    primal.__name__ = name
-    function = CustomRule(primal)
-    function.def_rrule(lambda x: (x, lambda dx: (backward(dx),)))
+    def rrule(x: PyTree, *captured: jax.Array) -> Any:
+        zeros = [ZeroTangent()] * len(captured)
+        return x, lambda dx: (backward(dx, *captured), *zeros)
+
+    function = CustomRule(named(name, lambda x, *captured: x))
+    function.def_rrule(rrule)
     function.def_frule(
         lambda primals, tangents: (primals[0], tangents[0]), markers=True
     )
@@ -37,7 +52,11 @@ def hook(fn: Callable[[Any], Any], x: Tree) -> Tree:
     """Return `x`, and apply `fn` to its cotangent in the backward pass.
 
     `fn` need not be linear. If it returns None, the cotangent goes on unchanged.
-    Forward mode does not call it.
+    Forward mode does not apply it.
+
+    `fn` sees its variables as they are now, and they may be traced arrays. Under `jit`
+    or `vmap`, or if it captures a differentiated array, it is traced now. Otherwise it
+    runs in the backward pass, on concrete arrays.
 
     Examples:
         >>> import jax, jax.numpy as jnp, chainrax as cr
@@ -46,13 +65,62 @@ def hook(fn: Callable[[Any], Any], x: Tree) -> Tree:
         1.0
     """
     require_function("hook", fn, "hook(fn, x)")
+    name = f"hook_{name_of(fn)}" if name_of(fn).isidentifier() else "hook"
 
-    def backward(dx: Any) -> Any:
+    def backward(dx: PyTree) -> PyTree:
         changed = fn(dx)
         return dx if changed is None else changed
 
-    label = name_of(fn)
-    return _identity(f"hook_{label}" if label.isidentifier() else "hook", backward)(x)
+    run: Callable[..., PyTree] = backward
+    captured: list[jax.Array] = []
+    is_traced = any(map(is_tracer, jax.tree.leaves(x)))
+    if is_traced and (not is_eager() or reaches_tracer(fn)):
+        # If it cannot be traced, it may yet run eagerly, or never be needed.
+        with contextlib.suppress(Exception):
+            run, x, captured = _traced(backward, x)
+    return _identity(name, run)(x, *captured)
+
+
+def _traced(
+    backward: Callable[[PyTree], PyTree], x: PyTree
+) -> tuple[Callable[..., PyTree], PyTree, list[jax.Array]]:
+    """`backward` as a program, `x` tied to the tracers that it captured, and those."""
+    floats, rest = split(x, is_differentiable)
+
+    def flat(*cotangents: jax.Array) -> PyTree:
+        return _forced(backward(rest.fill(cotangents, rest=NoTangent())))
+
+    def types() -> list[Aval]:
+        return [jax.typeof(leaf).to_ct_aval() for leaf in floats]
+
+    avals = types()
+    program, constants = stage(flat, avals)
+    floats = _tied(floats, [c for c in constants if is_tracer(c) and not is_ref(c)])
+    if varying_axes(types()) and types() != avals:
+        program, constants = stage(flat, types())
+    tracers, others = split(constants, is_tracer)
+
+    def run(dx: PyTree, *captured: jax.Array) -> PyTree:
+        return program(others.fill(captured), jax.tree.leaves(dx))
+
+    return run, rest.fill(floats), tracers
+
+
+def _forced(tangent: PyTree) -> PyTree:
+    return jax.tree.map(lambda t: _forced(t()) if isinstance(t, Thunk) else t, tangent)
+
+
+def _tied(floats: list[Leaf], captured: list[jax.Array]) -> list[Leaf]:
+    """The same values, as one for each example or device that a captured array has.
+
+    Else their cotangents would be summed before the hook, and it would count too often.
+    """
+    if not is_eager():
+        for array in captured:
+            never = jnp.any(array != array) & False
+            floats = [jnp.where(never, leaf, leaf) for leaf in floats]
+    axes = varying_axes(map(jax.typeof, floats))
+    return [vary(leaf, axes) for leaf in floats]
 
 
 def show_gradient(x: Tree, label: str = "gradient") -> Tree:

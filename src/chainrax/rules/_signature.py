@@ -1,5 +1,7 @@
 """Sorting a call's arguments into those that get tangents and those that do not."""
 
+import dataclasses
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -94,10 +96,15 @@ class Signature:
         return len(call.args)
 
 
-class Rule(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Rule:
     """A user's rule, and the options that it was defined with."""
 
     function: Callable[..., Any]
-    signature: Signature
     selective: bool = False
     markers: bool = False
+
+    @functools.cached_property
+    def signature(self) -> Signature:
+        """Read on first use: a function may lack its defaults while being unpickled."""
+        return Signature(self.function)

@@ -4,15 +4,18 @@ import contextlib
 import contextvars
 import dataclasses
 import operator
+import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from chainrax._support.jax_internals import (
+    is_ref,
     is_tracer,
+    pruned,
 )
 from chainrax._support.leaves import (
     Leaf,
@@ -21,14 +24,21 @@ from chainrax._support.leaves import (
     is_differentiable,
     is_inexact,
     is_numeric,
+    replaced,
     split,
 )
 from chainrax._support.messages import describe
+from chainrax._support.parameters import is_variable
 from chainrax._support.paths import leaf_paths
 from chainrax.rules import _settings
 from chainrax.rules._errors import RuleError, closure_error
+from chainrax.rules._lowering.late_binding import Bindings, own_tracers
 from chainrax.rules._lowering.program import Program, stage
-from chainrax.rules._signature import Arguments, Signature
+from chainrax.rules._signature import Arguments, Rule, Signature
+from chainrax.rules._state import Updates, Watcher, holds_state, state_error
+
+T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 @jax.tree_util.register_dataclass
@@ -51,14 +61,28 @@ class Output:
 
 
 def _as_arrays(values: Sequence[Leaf]) -> list[jax.Array]:
-    return [x if is_tracer(x) else jnp.asarray(x) for x in values]
+    return [x if is_tracer(x) or is_ref(x) else jnp.asarray(x) for x in values]
+
+
+def named(name: str, function: F) -> F:
+    """Give a function the name under which jaxprs and profiles show it."""
+    function.__name__ = function.__qualname__ = name
+    return function
 
 
 class _Body(NamedTuple):
-    """The function's own trace. `constants` has a hole for each captured tracer."""
+    """The function's own trace.
+
+    Attributes:
+        constants: Has a hole for each tracer that the function closes over.
+        captured: Those tracers, and then any others that function arguments capture.
+        updated: The paths of the NNX variables that it updates.
+    """
 
     program: Program
     constants: Skeleton
+    captured: list[weakref.ref[jax.Array]]
+    updated: frozenset[str]
 
 
 _rule_in_progress: contextvars.ContextVar[tuple["Call", Sequence[jax.Array]] | None]
@@ -76,6 +100,8 @@ class Call:
     Attributes:
         inputs: The positional arguments and the options, with holes for the operands.
         given: How many arguments came by position.
+        bindings: What the rules and function arguments captured when it was called.
+        has_state: Whether the arguments hold NNX modules or variables.
         body: None if the function cannot be traced.
         strict, observer: The settings when the function was called.
     """
@@ -85,19 +111,48 @@ class Call:
     signature: Signature
     inputs: Skeleton
     given: int
+    bindings: Bindings
+    has_state: bool
     body: _Body | None = None
     strict: str | None = dataclasses.field(
         default_factory=lambda: _settings.strict_place.value
     )
     observer: Any = dataclasses.field(default_factory=lambda: _settings.observer.value)
 
+    @classmethod
+    def of(
+        cls,
+        name: str,
+        primal: Callable[..., PyTree],
+        signature: Signature,
+        rules: Sequence[Rule | None],
+        arguments: Arguments,
+        is_operand: Callable[[Leaf], bool],
+    ) -> tuple["Call", list[jax.Array]]:
+        """A call whose body is not traced yet, and the operands among its arguments."""
+        operands, inputs = split((arguments.args, arguments.options), is_operand)
+        functions = [primal, *(rule.function for rule in rules if rule)]
+        bindings = Bindings([*functions, *filter(callable, inputs.leaves)])
+        has_state = holds_state(arguments)
+        call = cls(
+            name, primal, signature, inputs, arguments.given, bindings, has_state
+        )
+        return call, operands
+
     def traced(self, tracers: list[jax.Array]) -> tuple["Call", list[jax.Array]]:
         """This call with its body, and the operands, which include what it captures."""
         outer = _rule_in_progress.get()
         if outer and self._repeats(tracers, *outer):
             return dataclasses.replace(self, body=outer[0].body), tracers
+        updated: list[str] = []
+
+        def value(*operands: jax.Array) -> PyTree:
+            result, updates = self._run(operands)
+            updated.extend(updates)
+            return result
+
         try:
-            program, constants = stage(self._value, list(map(jax.typeof, tracers)))
+            program, constants = stage(value, list(map(jax.typeof, tracers)))
         except RecursionError:
             raise
         except Exception:
@@ -105,7 +160,13 @@ class Call:
             # rule. If it is broken, running it later raises the same error.
             return self, tracers
         captured, rest = split(constants, is_tracer)
-        return dataclasses.replace(self, body=_Body(program, rest)), tracers + captured
+        known = set(map(id, captured))
+        spare = {id(x): x for leaf in self.inputs.leaves for x in own_tracers(leaf)}
+        captured += [x for key, x in spare.items() if key not in known]
+        body = _Body(
+            program, rest, list(map(weakref.ref, captured)), frozenset(updated)
+        )
+        return dataclasses.replace(self, body=body), tracers + captured
 
     def _repeats(
         self, tracers: Sequence[jax.Array], other: "Call", operands: Sequence[jax.Array]
@@ -120,35 +181,95 @@ class Call:
         )
 
     @contextlib.contextmanager
-    def running(self, operands: Sequence[jax.Array]) -> Iterator[None]:
-        """Let a rule's own call of the function reuse this call's trace."""
+    def running(
+        self, operands: Sequence[jax.Array], given: Arguments
+    ) -> Iterator[None]:
+        """Around a rule: let its own call of the function reuse this call's trace."""
         token = _rule_in_progress.set((self, operands))
+        watcher = self._watch(given)
         try:
             yield
         finally:
             _rule_in_progress.reset(token)
+        self._refuse_lost(watcher.updates() if watcher else {})
+
+    def _watch(self, arguments: Arguments) -> Watcher | None:
+        return Watcher(arguments.args, arguments.options) if self.has_state else None
+
+    def _refuse_lost(self, updates: Updates) -> None:
+        for path in updates:
+            if self.body is None:
+                raise state_error(
+                    self.name, path, "is set by code that JAX cannot trace"
+                )
+            if path not in self.body.updated:
+                raise state_error(self.name, path, "is set by the rule alone")
 
     def arguments(self, operands: Sequence[jax.Array]) -> Arguments:
         """The user's arguments, with `operands` in place of the tracers."""
-        args, options = self.inputs.fill(_as_arrays(operands[: len(self.inputs.holes)]))
+        holes, leaves = self.inputs.holes, self.bindings.restore(self.inputs.leaves)
+        leaves = replaced(leaves, holes, _as_arrays(operands[: len(holes)]))
+        args, options = self.inputs.treedef.unflatten(leaves)
         return Arguments(args, options, self.given)
 
-    def _value(self, *operands: jax.Array) -> PyTree:
-        args, options, _ = self.arguments(operands)
-        return self.primal(*args, **options)
+    def _run(self, operands: Sequence[jax.Array]) -> tuple[PyTree, Updates]:
+        arguments = self.arguments(operands)
+        watcher = self._watch(arguments)
+        value = self.primal(*arguments.args, **arguments.options)
+        return value, watcher.updates() if watcher else {}
+
+    def updates(self, operands: Sequence[jax.Array]) -> Updates:
+        """The new values of NNX variables. They come from the body, not the rule."""
+        if not (self.body and self.body.updated):
+            return {}
+        tracers = operands[: len(self.inputs.holes)]
+        program, captured = stage(
+            lambda *values: self._run(values)[1], list(map(jax.typeof, tracers))
+        )
+        return Program(pruned(program.jaxpr), program.outputs)(captured, tracers)
+
+    @property
+    def _used_operands(self) -> int:
+        """How many operands the value depends on."""
+        captured = self.body.constants.holes if self.body else ()
+        return len(self.inputs.holes) + len(captured)
+
+    def with_captured(self, operands: Sequence[jax.Array], run: Callable[[], T]) -> T:
+        """Run a rule, with the operands in place of the tracers that it closes over.
+
+        JAX runs the rule of a jitted call when the trace of those tracers is over.
+        """
+        originals = [ref() for ref in self.body.captured] if self.body else []
+        pairs = zip(originals, operands[len(self.inputs.holes) :], strict=False)
+        current = {id(old): new for old, new in pairs if old is not new}
+        if not current:
+            return run()
+        program, constants = stage(run, [])
+        return program([current.get(id(x), x) for x in constants], [])
+
+    def evaluate(self, operands: Sequence[jax.Array]) -> Output:
+        """The function's value, without its rules."""
+        if self.body is None:
+            value, updates = self._run(operands)
+            self._refuse_lost(updates)
+            return Output.of(value)
+        count, program = len(self.inputs.holes), self.body.program
+        constants = self.body.constants.fill(operands[count : self._used_operands])
+        arrays = program.run(constants, operands[:count])
+        return Output(_as_arrays(arrays), program.outputs)
 
     def plain(self) -> Callable[..., Output]:
-        """The function on operands, under its own name, which jaxprs then show."""
+        """`evaluate` under the function's own name, which jaxprs then show."""
+        # JAX runs it only during the call, but may keep it as long as the pullback.
+        call = weakref.proxy(self)
+        return named(self.name, lambda *operands: call.evaluate(operands))
 
-        def function(*operands: jax.Array) -> Output:
-            if self.body is None:
-                return Output.of(self._value(*operands))
-            count, (program, constants) = len(self.inputs.holes), self.body
-            arrays = program.run(constants.fill(operands[count:]), operands[:count])
-            return Output(_as_arrays(arrays), program.outputs)
-
-        function.__name__ = function.__qualname__ = self.name
-        return function
+    def without_arrays(self) -> "Call":
+        """This call's name, structure and settings, for a pullback to keep."""
+        inputs = Skeleton([], self.inputs.treedef, self.inputs.holes)
+        return dataclasses.replace(
+            self, inputs=inputs, bindings=Bindings([]), body=None
+        )
 
     def checked_output(self, value: PyTree, kind: str) -> Output:
         """The value that a rule gave, which must look like the function's own."""
@@ -183,7 +304,7 @@ class Call:
 
     def wanted_leaves(self, perturbed: Sequence[bool]) -> list[bool]:
         """For each leaf of the positional arguments, whether it is differentiated."""
-        if any(perturbed[len(self.inputs.holes) :]):
+        if any(perturbed[len(self.inputs.holes) : self._used_operands]):
             raise closure_error(self.name)
         wanted = [False] * len(self.inputs.leaves)
         for hole, flag in zip(self.inputs.holes, perturbed, strict=False):
@@ -218,16 +339,27 @@ class Call:
             self.observer.cast(self.name, path, found, expected)
 
 
-def with_jax_arrays(arguments: Arguments) -> tuple[Any, Any]:
+def is_inside_rule_of(primal: Callable[..., PyTree]) -> bool:
+    """Whether the rule that is running now belongs to this function."""
+    outer = _rule_in_progress.get()
+    return outer is not None and outer[0].primal is primal
+
+
+def with_jax_arrays(arguments: Arguments) -> Arguments:
     """Make JAX arrays of NumPy's floats, so that eager and traced dtypes agree."""
 
     def is_numpy_float(leaf: Leaf) -> bool:
         return isinstance(leaf, np.ndarray) and is_differentiable(leaf)
 
-    args = arguments.args
-    if any(map(is_numpy_float, jax.tree.leaves(args))):
-        args = jax.tree.map(lambda x: jnp.asarray(x) if is_numpy_float(x) else x, args)
-    return args, arguments.options
+    if not any(map(is_numpy_float, jax.tree.leaves(arguments.args))):
+        return arguments
+    # NNX variables stay the caller's own, so that their updates are not lost.
+    args = jax.tree.map(
+        lambda x: jnp.asarray(x) if is_numpy_float(x) else x,
+        arguments.args,
+        is_leaf=is_variable,
+    )
+    return arguments._replace(args=args)
 
 
 def guard_closure(name: str, value: Any) -> Any:

@@ -1,25 +1,33 @@
 """Lowering a function that has forward mode to `jax.custom_jvp`."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
 
 import jax
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
 from chainrax._support.jax_internals import zeros_of
 from chainrax._support.leaves import Leaf, is_differentiable
-from chainrax.rules._errors import MissingDerivativeError
-from chainrax.rules._lowering.call import Call, Output
-from chainrax.rules._lowering.linear_primitive import LinearMap
+from chainrax.rules._errors import no_forward_mode_error
+from chainrax.rules._lowering.call import Call, Output, named
+from chainrax.rules._lowering.linear_primitive import LinearMap, Map
 from chainrax.rules._lowering.run_frule import run_frule, transposed
-from chainrax.rules._lowering.run_rrule import Pull, RruleRun
+from chainrax.rules._lowering.run_rrule import forward_pass
 from chainrax.rules._signature import Rule
 
 
 def as_custom_jvp(
-    call: Call, rrule: Rule | None, frule: Rule | None, operands: list[jax.Array]
+    call: Call,
+    rrule: Rule | None,
+    frule: Rule | None,
+    operands: list[jax.Array],
+    *,
+    primal: Callable[..., Output] | None = None,
 ) -> Output:
-    """Call the function so that each mode uses its own rule, or else the other one."""
+    """Call the function so that each mode uses its own rule, or else the other one.
+
+    If the function has no forward mode, `primal` computes its value.
+    """
 
     def jvp(primals: Sequence[jax.Array], tangents: Sequence[Any]) -> Any:
         given = [
@@ -27,10 +35,14 @@ def as_custom_jvp(
             for t in tangents
         ]
         if all(tangent is None for tangent in given):
-            output: Output = as_custom_jvp(call, rrule, frule, list(primals))
+            output: Output = as_custom_jvp(
+                call, rrule, frule, list(primals), primal=primal
+            )
             changes: list[Any] = [None] * len(output.arrays)
         elif rrule is not None:
-            output, changes = _both_modes(call, rrule, frule, primals, given)
+            output, changes = _by_rrule(
+                call, rrule, frule, primals, given, derive=primal is None
+            )
         else:
             assert frule is not None
             output, changes = run_frule(call, frule, primals, given)
@@ -40,36 +52,34 @@ def as_custom_jvp(
         ]
         return output, Output(changes, output.rest)
 
-    function: Any = jax.custom_jvp(call.plain())
-    jvp.__name__ = jvp.__qualname__ = f"{call.name}_rule"
-    function.defjvp(jvp, symbolic_zeros=True)
+    function = jax.custom_jvp(primal or call.plain())
+    function.defjvp(named(f"{call.name}_rule", jvp), symbolic_zeros=True)
     return function(*operands)
 
 
-def _both_modes(
+def _by_rrule(
     call: Call,
     rrule: Rule,
     frule: Rule | None,
     operands: Sequence[jax.Array],
-    tangents: Sequence[Any],
+    tangents: Sequence[Leaf],
+    *,
+    derive: bool,
 ) -> tuple[Output, list[Leaf]]:
+    """The value, and tangents whose transpose is the pullback."""
     perturbed = [tangent is not None for tangent in tangents]
-    run = RruleRun(call, rrule, operands, perturbed)
-    try:
-        pull_all, residuals = run.capture()
-    except MissingDerivativeError as error:
-        # The frule may have this derivative.
-        pull_all, residuals = _raising(str(error), error.path), []
-    floats = [is_differentiable(value) for value in run.output.arrays]
-    avals = tuple(
-        jax.typeof(y).to_tangent_aval() for y in _kept(run.output.arrays, floats)
-    )
-    count = len(residuals)
+    output, pull_all, residuals = forward_pass(call, rrule, operands, perturbed)
+    floats = list(map(is_differentiable, output.arrays))
+    avals = tuple(jax.typeof(y).to_tangent_aval() for y in _kept(output.arrays, floats))
+    name, count = call.name, len(residuals)
 
-    def pull(stored: Sequence[jax.Array], cotangents: Sequence[Any]) -> list[Any]:
+    def pull(stored: Sequence[jax.Array], cotangents: Sequence[Leaf]) -> list[Leaf]:
         return _kept(pull_all(stored[:count], cotangents), perturbed)
 
-    def push(stored: Sequence[jax.Array], parts: Sequence[Any]) -> list[Any]:
+    def refuse(*_: object) -> NoReturn:
+        raise no_forward_mode_error(name)
+
+    def by_frule(stored: Sequence[jax.Array], parts: Sequence[Leaf]) -> list[Leaf]:
         assert frule is not None
         _, changes = run_frule(call, frule, stored[count:], _spread(parts, perturbed))
         return [
@@ -77,21 +87,13 @@ def _both_modes(
             for change, aval in zip(_kept(changes, floats), avals, strict=True)
         ]
 
-    if frule is None:
-        linear = LinearMap(
-            call.name, transposed(call.name, pull, avals), pull, count, avals
-        )
+    push: Map
+    if frule is not None:
+        push, residuals = by_frule, [*residuals, *operands]
     else:
-        residuals = [*residuals, *operands]
-        linear = LinearMap(call.name, push, pull, len(residuals), avals)
-    return run.output, _spread(linear(*residuals, *_kept(tangents, perturbed)), floats)
-
-
-def _raising(message: str, path: str) -> Pull:
-    def pull(residuals: Sequence[jax.Array], cotangents: Sequence[Any]) -> list[Any]:
-        raise MissingDerivativeError(message, path=path)
-
-    return pull
+        push = transposed(name, pull, avals) if derive else refuse
+    linear = LinearMap(name, push, pull, len(residuals), avals)
+    return output, _spread(linear(*residuals, *_kept(tangents, perturbed)), floats)
 
 
 def _kept(values: Sequence[Any], flags: Sequence[bool]) -> list[Any]:

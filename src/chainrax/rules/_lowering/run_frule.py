@@ -5,13 +5,13 @@ from typing import Any
 
 import jax
 
-from chainrax._support.jax_internals import Aval, zeros_of
+from chainrax._support.jax_internals import Aval, refuses_tangent_structure, zeros_of
 from chainrax._support.leaves import (
     Leaf,
     is_differentiable,
     is_numeric,
     split,
-    zeros_like,
+    zero_cotangent,
 )
 from chainrax._support.messages import describe
 from chainrax.rules._errors import RuleError, inside_rule
@@ -39,6 +39,7 @@ def run_frule(
     """The value and its tangents. None stands for zero on both sides."""
     wanted = call.wanted_leaves([tangent is not None for tangent in tangents])
     arguments = call.arguments(operands)
+    (function,) = call.bindings.restore([rule.function])
     count = call.signature.count_for_frule(rule.signature, arguments)
     keywords = call.signature.keywords_for(rule.signature, arguments, count)
     primals = arguments.args[:count]
@@ -54,13 +55,28 @@ def run_frule(
 
     def apply(*parts: Any) -> tuple[Output, list[Leaf]]:
         tree = skeleton.fill(parts, rest=NoTangent())
-        with inside_rule(call.name), jax.named_scope(f"{call.name}_frule"):
-            return _finish(call, rule.function(primals, tree, **keywords))
+        try:
+            with inside_rule(call.name), jax.named_scope(f"{call.name}_frule"):
+                fresh = call.arguments(operands) if call.has_state else arguments
+                with call.running(operands, fresh):
+                    result = function(fresh.args[:count], tree, **keywords)
+                return _finish(call, result)
+        except TypeError as error:
+            if not refuses_tangent_structure(error) or isinstance(error, RuleError):
+                raise
+            raise RuleError(
+                f"{call.name}: jax.jvp refused the frule's tangents. They hold "
+                "markers such as NoTangent() for an integer, which JAX does not know. "
+                "Call chainrax.frule_via_ad(function, primals, tangents) in its place."
+            ) from error
 
-    if rule.markers:
-        return apply(*(ZeroTangent() if part is None else part for part in given))
-    avals = [jax.typeof(leaf).to_tangent_aval() for leaf in floats]
-    return with_strong_zeros(apply, avals, given)
+    def run() -> tuple[Output, list[Leaf]]:
+        if rule.markers:
+            return apply(*(ZeroTangent() if part is None else part for part in given))
+        avals = [jax.typeof(leaf).to_tangent_aval() for leaf in floats]
+        return with_strong_zeros(apply, avals, given)
+
+    return call.with_captured(operands, run)
 
 
 def _finish(call: Call, result: Any) -> tuple[Output, list[Leaf]]:
@@ -80,8 +96,9 @@ def _finish(call: Call, result: Any) -> tuple[Output, list[Leaf]]:
         if isinstance(part, NotImplementedTangent):
             raise missing_error(call.name, path, part)
         if is_numeric(part):
-            part = cast(part, value, path, call.on_cast)
-            tangents.append(place(part, value, frozenset(), call.name, path))
+            part = cast(part, value.dtype, path, call.on_cast)
+            want = jax.typeof(value).to_tangent_aval()
+            tangents.append(place(part, want, frozenset(), call.name, path))
         else:
             tangents.append(None)
     return output, tangents
@@ -93,10 +110,10 @@ def transposed(name: str, pull: Map, avals: Sequence[Aval]) -> Map:
     def push(residuals: Sequence[jax.Array], tangents: Sequence[Any]) -> list[Any]:
         def dense_pull(*cotangents: Any) -> list[Any]:
             pulled = zip(pull(residuals, cotangents), tangents, strict=True)
-            return [zeros_like(like) if ct is None else ct for ct, like in pulled]
+            return [zero_cotangent(like) if ct is None else ct for ct, like in pulled]
 
         try:
-            examples = map(zeros_of, avals)
+            examples = (zeros_of(aval.to_ct_aval()) for aval in avals)
             return list(jax.linear_transpose(dense_pull, *examples)(list(tangents)))
         except RuleError:
             raise

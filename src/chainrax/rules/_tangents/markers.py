@@ -108,6 +108,9 @@ class NotImplementedTangent(Symbolic):
     __rmul__ = __mul__
     __sub__ = __rsub__ = __truediv__ = __rtruediv__ = __array__ = refuse
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return not_implemented, (self.reason,)
+
     def __repr__(self) -> str:
         return f"not_implemented({self.reason!r})"
 

@@ -8,11 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from chainrax._support.jax_internals import (
+    Aval,
     MeshAxes,
     is_tracer,
     vary,
 )
 from chainrax._support.leaves import (
+    Leaf,
     PyTree,
     is_differentiable,
     is_numeric,
@@ -94,10 +96,10 @@ def _may_be_dropped(primal: PyTree, tangent: PyTree) -> bool:
 
 
 def cast(
-    tangent: PyTree, primal: PyTree, path: str, on_cast: OnCast | None
+    tangent: Leaf, dtype: np.dtype, path: str, on_cast: OnCast | None
 ) -> jax.Array:
     """Give a tangent its primal's dtype. A real primal keeps the real part."""
-    tangent, dtype = jnp.asarray(tangent), jax.typeof(primal).dtype
+    tangent = tangent if is_tracer(tangent) else jnp.asarray(tangent)
     if tangent.dtype == dtype:
         return tangent
     drops_imaginary = tangent.dtype.kind == "c" and dtype.kind != "c"
@@ -107,27 +109,36 @@ def cast(
 
 
 def place(
-    tangent: PyTree, primal: PyTree, summable: MeshAxes, where: str, path: str
-) -> Any:
-    """Sum or spread `tangent` over devices until its type is that of `primal`.
+    tangent: jax.Array, want: Aval, summable: MeshAxes, where: str, path: str
+) -> jax.Array:
+    """Sum or spread `tangent` over devices until it has the type `want`.
 
     A replicated weight that met sharded data has one cotangent on each device, and
-    their sum is its gradient. `summable` holds the axes for which that is so.
+    their sum is its gradient. `summable` holds the axes for which that is so. The
+    cotangent of a `reduced` weight is `unreduced`: its sum is left for later.
     """
-    have, want = jax.typeof(tangent), jax.typeof(primal)
-    if extra := have.mat.varying - want.mat.varying:
+    have = jax.typeof(tangent)
+    if have.mat == want.mat and have.sharding == want.sharding:
+        return tangent
+    if pending := have.mat.varying & want.mat.unreduced:
+        tangent = jax.lax.pcast(tangent, _in_order(pending), to="unreduced")
+    if extra := have.mat.varying - want.mat.varying - pending:
         if not extra <= summable:
             raise RuleError(
                 f"{where}: the tangent for {path} differs between the devices along "
-                f"{sorted(extra, key=str)}, but the primal does not. Combine it with "
+                f"{list(_in_order(extra))}, but the primal does not. Combine it with "
                 "jax.lax.psum.",
                 path=path,
             )
-        tangent = jax.lax.psum(tangent, tuple(sorted(extra, key=str)))
+        tangent = jax.lax.psum(tangent, _in_order(extra))
     tangent = vary(tangent, want.mat.varying)
     if want.sharding.mesh.explicit_axes and have.sharding != want.sharding:
         return jax.sharding.reshard(tangent, want.sharding)
     return tangent
+
+
+def _in_order(axes: MeshAxes) -> tuple[Any, ...]:
+    return tuple(sorted(axes, key=str))
 
 
 def missing_error(where: str, path: str, marker: NotImplementedTangent) -> RuleError:
@@ -155,7 +166,7 @@ def project_leaves(
             part if is_differentiable(leaf) else None for leaf, part in pairs
         ]
     return [
-        cast(part, leaf, "", None) if is_numeric(part) else part
+        cast(part, jax.typeof(leaf).dtype, "", None) if is_numeric(part) else part
         for leaf, part in zip(matched.primals, checked_leaves(matched), strict=True)
     ]
 

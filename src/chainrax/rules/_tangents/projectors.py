@@ -77,7 +77,7 @@ def _impose(projector: Callable[[jax.Array], Any], tangent: jax.Array) -> jax.Ar
             f"ProjectTo: the projector {projector!r} turned {describe(tangent)} into "
             f"{describe(result)}. It must keep the shape."
         )
-    return cast(result, tangent, "", None)
+    return cast(result, tangent.dtype, "", None)
 
 
 def _matrices(projector: Any, tangent: ArrayLike, *, square: bool = False) -> jax.Array:
