@@ -49,6 +49,7 @@ def finish(process):
             r"integers have no gradient.*Gradients:.*first NaN from div",
         ),
         ("precision.py", r"is strict.*float32 to float64.*dead relu.*moved by 0\.0\n"),
+        ("fixed_point.py", r": pass.*: pass.*Agrees with unrolling: True"),
         ("l2_rule.py", r": pass.*: pass"),
         ("scipy_rule.py", r": pass.*diagonal: (\[.*\])\nSciPy's: +\1"),
     ],

@@ -1,6 +1,7 @@
 """Tangent types, projection, and rules that work under any transform."""
 
 from chainrax._support.pickles import publish
+from chainrax.rules._closure import closure
 from chainrax.rules._custom_rule import CustomRule, custom_rule
 from chainrax.rules._differentiate import (
     frule,
@@ -50,6 +51,7 @@ __all__ = [
     "Triangular",
     "ZeroTangent",
     "canonicalize",
+    "closure",
     "custom_rule",
     "dot",
     "explain",
