@@ -12,7 +12,7 @@ def fixed_point(f, start):
 
     def is_moving(state):
         count, previous, x = state
-        return (count < 200) & (abs(x - previous).max() > 1e-7)
+        return (count < 200) & (x != previous).any()
 
     def step(state):
         count, _, x = state

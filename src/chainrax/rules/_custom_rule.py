@@ -248,8 +248,8 @@ class CustomRule(Generic[P, R]):
         # pullback may need it as it was.
         is_repeated = call.has_state and is_inside_rule_of(self.primal)
         if not any(map(is_tracer, tracers)):
-            args, kwargs, _ = call.arguments(tracers) if is_repeated else arguments
-            return guard_closure(call.name, self.primal(*args, **kwargs))
+            given = call.arguments(tracers) if is_repeated else arguments
+            return guard_closure(call.name, call.primal(*given.args, **given.options))
         try:
             output, updates = self._apply(call, rrule, frule, tracers)
         except TypeError as error:
