@@ -169,12 +169,12 @@ class CustomRule(Generic[P, R]):
     def rrule_for(self, *args: PyTree, **kwargs: Any) -> Callable[..., Any] | None:
         """The rrule, as it was written, that applies to these arguments, or None."""
         rule = self._rrules.find(self._sort(args, kwargs).args)
-        return rule and rule.function
+        return rule.function if rule else None
 
     def frule_for(self, *args: PyTree, **kwargs: Any) -> Callable[..., Any] | None:
         """The frule, as it was written, that applies to these arguments, or None."""
         rule = self._frules.find(self._sort(args, kwargs).args)
-        return rule and rule.function
+        return rule.function if rule else None
 
     def _sort(self, args: tuple[PyTree, ...], kwargs: dict[str, Any]) -> Arguments:
         return self._signature.sort(self.__name__, args, kwargs)

@@ -80,7 +80,8 @@ def own_tracers(function: object) -> list[jax.Array]:
 
 def reaches_tracer(function: object) -> bool:
     """Whether a function captures a tracer, perhaps inside other objects."""
-    level, seen = [function], set()
+    level = [function]
+    seen: set[int] = set()
     for _ in range(_SEARCH_DEPTH):
         if any(map(is_tracer, level)):
             return True
@@ -133,8 +134,8 @@ def _with_cells(value: Any, fresh: dict[int, CellType]) -> Any:
         vars(copy).update(vars(value))
         return copy
     if type(value) is functools.partial:
-        parts = [_with_cells(part, fresh) for part in (value.func, *value.args)]
-        return functools.partial(*parts, **value.keywords)
+        function, *args = (_with_cells(x, fresh) for x in (value.func, *value.args))
+        return functools.partial(function, *args, **value.keywords)
     if _has_rules(value):
         copy = object.__new__(type(value))
         vars(copy).update(vars(value), primal=_with_cells(value.primal, fresh))

@@ -89,7 +89,7 @@ def _finish(call: Call, result: Any) -> tuple[Output, list[Leaf]]:
     matched = Matching(call.name)
     matched.add(output.value(), result[1], "output")
     parts = output.rest.pick(checked_leaves(matched))
-    tangents = []
+    tangents: list[Leaf] = []
     for value, part, path in zip(
         output.arrays, parts, output.rest.pick(matched.paths), strict=True
     ):

@@ -251,7 +251,7 @@ def _while(eqn: Equation, operands: list[_Value], source: int) -> list[_Value]:
         final = bind(eqn, [x.dense() for x in operands])
     else:
         final = lax.while_loop(
-            lambda arrays: run(*test, arrays)[0],
+            lambda arrays: run(test[0], test[1], arrays)[0],
             functools.partial(run, *body),
             [x.dense() for x in carry],
         )
