@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import jax
+import numpy as np
 from jax.extend import core, linear_util, source_info_util
 from jax.interpreters import ad, partial_eval
 
@@ -56,6 +57,11 @@ def is_tracer(leaf: object) -> bool:
 def is_ref(leaf: object) -> bool:
     """Whether `leaf` is a mutable `jax.Ref`, traced or not."""
     return isinstance(leaf, jax.Ref)
+
+
+def is_staging() -> bool:
+    """Whether operations on concrete arrays are being traced, as under `jit`."""
+    return is_tracer(jax.lax.neg(np.float32(0)))
 
 
 def _running_transforms() -> Iterator[Any]:
