@@ -8,6 +8,7 @@ import tracemalloc
 import types
 
 import equinox as eqx
+import equinox.internal
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -228,8 +229,8 @@ def test_no_rule_is_no_pass_and_a_branch_not_taken_is_named():
     result = cr.audit(jnp.sin, X)
     assert (result.status, bool(result)) == ("inconclusive", False)
     result = cr.audit(lambda x: jax.lax.cond(x[0] < 0, wrong, jnp.sin, x), X)
-    assert result.reports == ()
-    assert result.notes[0].endswith("inside a derivative: square.")
+    assert (result.status, result.reports) == ("inconclusive", ())
+    assert result.notes[0].endswith("outside a derivative: square.")
 
 
 def test_bad_input():
@@ -298,6 +299,58 @@ def test_exporting_and_pallas_go_on_working():
     assert "Pallas" in second.reason
 
 
+@slow
+def test_code_that_cannot_call_back_shares_no_trace_with_code_that_does():
+    compiled = jax.jit(wrong)
+
+    def program(x):
+        compiled(x), jnp.logaddexp(x[0], x[1])
+        exported = jax.export.export(compiled)(x)
+        assert "callback" not in exported.mlir_module()
+        return (
+            exported.call(x),
+            jax.lax.reduce(x, -jnp.inf, jnp.logaddexp, (0,)),
+            jax.lax.reduce_window(x, -jnp.inf, jnp.logaddexp, (2,), (1,), "VALID"),
+            x.at[1].apply(jax.nn.relu),
+        )
+
+    reduce = jax.lax.reduce
+    result = cr.audit(program, jnp.asarray(X))
+    jax.tree.map(np.testing.assert_array_equal, result.value, program(jnp.asarray(X)))
+    expected = {"square": "fail", "logaddexp": "pass", "relu": "unchecked"}
+    assert verdicts(result) == expected
+    assert jax.lax.reduce is reduce
+
+
+@slow
+@pytest.mark.parametrize(("slope", "status"), [(2.0, "pass"), (2.02, "fail")])
+def test_equinoxs_checkpointed_loop_with_a_buffer(slope, status):
+    rule = square_rule(lambda x: slope * x)
+
+    def step(state):
+        turn, x, saved = state
+        return turn + 1, rule(x), saved.at[turn].set(x)
+
+    def loss(x):
+        return eqx.internal.while_loop(
+            lambda state: state[0] < 2,
+            step,
+            (0, x, jnp.stack([x, x])),
+            max_steps=3,
+            buffers=lambda state: state[2],
+            kind="checkpointed",
+        )[2].sum()
+
+    assert verdicts(cr.audit(jax.jit(jax.grad(loss)), X)) == {"square": status}
+
+
+def test_a_plainly_wrong_rule_does_not_make_the_function_run_again():
+    product, runs = jax.custom_jvp(jnp.multiply), []
+    product.defjvps(lambda dx, z, x, y: dx * y, lambda dy, z, x, y: -dy * x)
+    result = cr.audit(lambda x: runs.append(product(x, x + 1)), X)
+    assert (result.status, len(runs)) == ("fail", 1)
+
+
 def masked(tangent_of_mask):
     rule = jax.custom_vjp(lambda x, mask: x * mask)
     rule.defvjp(
@@ -317,7 +370,9 @@ def masked(tangent_of_mask):
     ],
 )
 def test_only_what_is_differentiated_needs_a_derivative(program, status):
-    assert cr.audit(program, X).status == status
+    result = cr.audit(program, X)
+    assert result.status == status
+    assert "fixed=" not in str(result)
 
 
 def with_statistic(kind):

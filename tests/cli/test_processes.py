@@ -161,6 +161,16 @@ jax.nn.relu(crash(1.0))
     assert (statuses(out), status) == ({"crash": "fail", "relu": "unchecked"}, 1)
 
 
+@pytest.mark.slow
+def test_an_audited_program_finishes_what_it_does_at_exit(run, tmp_path):
+    program = """
+import atexit, pathlib, time
+atexit.register(lambda: (time.sleep(6), pathlib.Path("saved").touch()))
+"""
+    run({"a.py": program}, "audit a.py")
+    assert (tmp_path / "saved").exists()
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [

@@ -21,7 +21,7 @@ from chainrax.cli._results import Error, Job, Message, Result, Step
 
 _KINDS = {kind.__name__: kind for kind in typing.get_args(Message)}
 _POLL_SECONDS = 0.02
-# How long an audited program gets to tidy up, after Ctrl-C or after its last check.
+# How long an audited program gets to tidy up, after Ctrl-C.
 _GRACE_SECONDS = 5
 
 
@@ -72,6 +72,9 @@ def _messages(job: Job) -> Iterator[Message]:
         )
         try:
             yield from _follow(worker, replies, timeout)
+            if is_audit:
+                # The program's threads and exit handlers may still be saving its work.
+                worker.wait()
         except _Died:
             worker.kill()
             raise

@@ -37,6 +37,8 @@ def audit(
 
     It finds `custom_rule`, `custom_vjp`, `custom_jvp` and Equinox's filtered forms,
     in your code and in libraries, under any transform. `f` need not differentiate.
+    If it does not, and a rule leaves out a derivative, `f` is traced once more to see
+    whether its gradient would need that one.
 
     Args:
         f: Any function that runs JAX code. What it raises is not caught.
@@ -81,14 +83,14 @@ def audit(
     reports = []
     for definition, log in rules_that_ran(recorder):
         report = examine(definition, log, options)
-        if report.status == "fail" and not log.usage.inputs and _has_parts(log):
+        if not log.usage.inputs and _may_be_unneeded(report, log):
             log.usage = _usage_in_gradient(run, args).get(definition, log.usage)
             report = examine(definition, log, options) if log.usage.inputs else report
         reports.append(report)
     notes = tuple(left_out(recorder))
     release(recorder)
     statuses = {report.status for report in reports}
-    is_clear = statuses <= {"pass"} and bool(recorder.logs or recorder.ignored)
+    is_clear = statuses <= {"pass"} and bool(reports or recorder.ignored)
     status: Status = "pass" if is_clear else "inconclusive"
     return Audit("fail" if "fail" in statuses else status, tuple(reports), notes, value)
 
@@ -115,9 +117,14 @@ def _as_list(ignore: Any) -> list[str | Rule]:
     return entries
 
 
-def _has_parts(log: Log) -> bool:
-    sites = (sample.calls()[0].site for sample in log.samples.values())
-    return any(max(len(site.paths), len(site.outputs)) > 1 for site in sites)
+def _may_be_unneeded(report: RuleReport, log: Log) -> bool:
+    """Whether a fault could lie in a part of the rule that no gradient would use."""
+    sites = [sample.calls()[0].site for sample in log.samples.values()]
+    is_omission = not any(x.expected and x.actual for x in report.findings)
+    return report.status == "fail" and any(
+        site.twins or len(site.outputs) > 1 or (len(site.paths) > 1 and is_omission)
+        for site in sites
+    )
 
 
 def _usage_in_gradient(
@@ -130,7 +137,8 @@ def _usage_in_gradient(
     recorder = Recorder((), 0)
     with contextlib.suppress(Exception), recorder.recording():
         function = FloatFunction(run, args)
-        jax.eval_shape(functools.partial(pull_back, function), function.point)
+        if function.point:
+            jax.eval_shape(functools.partial(pull_back, function), function.point)
         return {key: log.usage for key, log in recorder.logs.items()}
     return {}
 
@@ -156,7 +164,7 @@ def left_out(recorder: Recorder) -> list[str]:
     unused = {x if isinstance(x, str) else name_of(x) for x in recorder.unused}
     groups = {
         "Left out on purpose": recorder.ignored,
-        "Never run on floats, or only inside a derivative": idle,
+        "Not checked, as they never ran on floats outside a derivative": idle,
         "To be ignored, but never called": unused,
     }
     notes = [f"{why}: {', '.join(sorted(x))}." for why, x in groups.items() if x]

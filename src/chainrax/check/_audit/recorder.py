@@ -3,7 +3,6 @@
 import contextlib
 import fnmatch
 import functools
-import inspect
 import itertools
 import sys
 import threading
@@ -18,7 +17,7 @@ from chainrax._support.jax_internals import is_tracer
 from chainrax._support.leaves import PyTree, is_differentiable, split
 from chainrax._support.messages import first_line
 from chainrax._support.paths import leaf_paths
-from chainrax.check._audit import kinds
+from chainrax.check._audit import kinds, sealed
 from chainrax.check._audit.import_hook import once_imported
 from chainrax.check._audit.kinds import Definition, Function, Rule
 from chainrax.check._audit.sampling import Log
@@ -31,8 +30,9 @@ _SURROGATES = (
     "equinox._errors",
     "equinox.debug",
     "equinox.internal._nontraceable",
-    "equinox.internal._loop.checkpointed:_stop_gradient_on_unperturbed",
-    "equinox.internal._loop.checkpointed:_record_symbolic_zero*",
+    # Autodiff of the loop's body, whose own rules are recorded. It is right only for
+    # the entries of its buffers that the caller reads.
+    "equinox.internal._loop.checkpointed",
     "flax.linen.fp8_ops",
     "jax._src.ad_checkpoint",
     "jax._src.numpy.ufuncs:_sinc_maclaurin",
@@ -40,9 +40,7 @@ _SURROGATES = (
     "optax._src.utils:_scale_gradient",
 )
 # Modules whose own `custom_jvp` and `custom_vjp` functions only carry another rule.
-_CARRIERS = ("chainrax.rules", "chainrax.check", "equinox._ad")
-# Modules that trace a function into something that cannot call back into Python.
-_SEALED = {"jax._src.pallas": "a Pallas kernel", "jax._src.export": "jax.export"}
+_CARRIERS = ("chainrax.rules", "chainrax.check", "equinox._ad", "jax._src.export")
 
 # The recorder's number, or None. JAX keys its caches on it, so a function that was
 # compiled before is traced again, and what is compiled with taps is not used later.
@@ -108,7 +106,7 @@ class Recorder:
         try:
             site = Site(rule)
             operands = site.take_apart(args, kwargs, functions)
-            if site.paths and (place := _sealed_place()):
+            if site.paths and (place := sealed.place()):
                 log.problem = f"it is called inside {place}, which hides its inputs."
             elif site.paths:
                 listener = _Listener(self, log, site, self._is_in_derivative())
@@ -120,7 +118,7 @@ class Recorder:
 
     def _is_in_derivative(self) -> bool:
         """Whether the nearest code of a rule on the stack is a derivative."""
-        roles = (self._is_derivative.get(frame.f_code) for frame in _frames())
+        roles = (self._is_derivative.get(frame.f_code) for frame in sealed.frames())
         return next((role for role in roles if role is not None), False)
 
     def _log_for(self, rule: Rule, functions: Sequence[Function]) -> Log | None:
@@ -191,7 +189,7 @@ class _Listener:
 
 
 def _is_carrier(rule: Rule, functions: Sequence[Function]) -> bool:
-    """Whether chainrax or Equinox made this to run a rule that is recorded itself."""
+    """Whether a library made this only to run a derivative from elsewhere."""
     if isinstance(rule, CustomRule) or not isinstance(rule, kinds.CLASSES):
         return False
     return any(kinds.module_of(f).startswith(_CARRIERS) for f in functions[1:])
@@ -206,20 +204,6 @@ def _names(definition: Definition, variable: str, pattern: str) -> bool:
     return any(fnmatch.fnmatchcase(spelling, pattern) for spelling in spellings)
 
 
-def _frames() -> Iterator[types.FrameType]:
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        yield frame
-
-
-def _sealed_place() -> str:
-    modules = {str(frame.f_globals.get("__name__")) for frame in _frames()}
-    places = (
-        x for key, x in _SEALED.items() if any(m.startswith(key) for m in modules)
-    )
-    return next(places, "")
-
-
 def _intercept_all() -> None:
     def intercept_equinox() -> None:
         for name in kinds.EQUINOX_CLASSES:
@@ -228,6 +212,7 @@ def _intercept_all() -> None:
     for kind in kinds.CLASSES:
         _intercept(kind)
     _patches.enter_context(once_imported("equinox", intercept_equinox))
+    sealed.separate_caches(_patches)
 
 
 def _intercept(kind: Any) -> None:

@@ -83,7 +83,7 @@ class Audit:
 
     Attributes:
         status: "fail" if a rule fails. "inconclusive" if one is inconclusive or
-            unchecked, or if no rule was met at all. Else "pass".
+            unchecked, or if no rule ran at all. Else "pass".
         reports: One for each rule that ran, in the order in which they were met.
         notes: Which rules were left out, and why.
         value: What the function returned.

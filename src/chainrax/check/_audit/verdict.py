@@ -29,6 +29,10 @@ _SUSPECTS, _SUSPICION = 3, 1e-3
 _ORDINARY, _LARGE_BYTES = 3, 2**20
 # The kinds of inconclusive finding that another point may cure.
 _LOCAL = ("kink", "jump", "domain", "noise")
+# Libraries whose outputs without a derivative are known to be a solver's state.
+_SOLVERS = ("optimistix.",)
+# The checker's notes that are about how the audit called it.
+_OWN_DOING = ("Not checked, since fixed=", "To find the rule at fault")
 # How far "nearby" is, as a fraction of each element.
 _NEARBY = 0.01
 
@@ -129,14 +133,15 @@ class Examiner:
         part = self._check(call, scope)
         if part.status == "fail" and scope.changes_function and whole.status == "fail":
             return whole  # Only the rule itself can be checked again from a file.
-        findings = part.findings
-        if part.ok and scope.constant and whole.status == "fail":
+        findings, notes = part.findings, (*part.notes, *scope.notes())
+        if scope.constant and self._definition.module.startswith(_SOLVERS):
+            notes += (f"Left out, as the solver's state: {listed(scope.constant)}.",)
+        elif part.ok and scope.constant and whole.status == "fail":
             message = (
                 f"the rule gives no derivative for {listed(scope.constant)}, and is "
                 "right otherwise. If your program needs none there, ignore the rule."
             )
             findings = (Finding("inconclusive", "constant", "", message),)
-        notes = (*part.notes, *scope.notes())
         return dataclasses.replace(part, findings=findings, notes=notes)
 
     def _check(self, call: Call, scope: Scope) -> RuleReport:
@@ -160,7 +165,7 @@ class Examiner:
             name=self._name(call),
             mode=report.mode,
             findings=report.findings,
-            notes=tuple(note for note in report.notes if "cr.audit" not in note),
+            notes=tuple(x for x in report.notes if not x.startswith(_OWN_DOING)),
             curves=report.curves,
             _inputs=(self._definition, call, fixed),
         )
