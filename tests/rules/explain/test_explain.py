@@ -104,6 +104,13 @@ def test_promotion_inside_the_loss_is_found(x64, standard_promotion):
     assert "test_explain.py" in report.findings[0].message
 
 
+def test_sums_that_jax_widens_for_half_precision_are_no_finding(standard_promotion):
+    x = jnp.ones(2, jnp.bfloat16)
+    assert not cr.explain(lambda x: jnp.linalg.norm(x) + x.mean(), x).findings
+    (finding,) = cr.explain(lambda x: x.sum() * jnp.ones(()), x).findings
+    assert "from bfloat16 to float32" in finding.message
+
+
 def test_a_layers_fault_is_blamed_on_the_callers_line_and_the_layers_place():
     dead = Dense(-jnp.ones((2, 1)), activation=jax.nn.relu)
     model = Chain(freeze(Dense(jnp.ones((2, 2)), jnp.ones(2))), head=dead)

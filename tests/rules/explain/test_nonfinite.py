@@ -86,6 +86,7 @@ def test_a_nan_planted_in_a_transformer(name, value, turn, start, marker):
     assert_says(message, f"{start} sqrt", line(marker), f"in turn {turn} ")
 
 
+@pytest.mark.slow
 def test_a_mask_is_not_a_fault():
     def attend(h):
         return jax.nn.softmax(h @ h.T + jnp.log(jnp.tri(2))) @ h
@@ -128,7 +129,7 @@ def test_a_nan_that_is_discarded_is_passed_over_though_it_shares_the_array():
         (
             lambda x: jnp.where(x > 0, jnp.sqrt(x), 0),
             [1, -1],
-            [f"{BACKWARD} sqrt", "[1]", "cotangent is 0", "guard the operand"],
+            [f"{BACKWARD} sqrt", "[1]", "cotangent is 0", "with an epsilon"],
         ),
         (
             lambda x: jnp.where(x > 0, x * jnp.log(jnp.array([1.0, -1])), 0),
@@ -206,6 +207,7 @@ def test_a_long_scan(bad, start):
     assert_says(message, start, line("long"), "in turn 1995 ")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batched", [False, True])
 def test_a_while_loop(batched):
     def f(x, turns):
@@ -247,6 +249,7 @@ def square(x):
     return jnp.sqrt(x) ** 4  # body
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "add_rule",
     [

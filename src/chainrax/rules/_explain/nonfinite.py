@@ -102,13 +102,13 @@ def _tell_infinity(source: Source, nan_maker: Operation) -> str:
     if source.maker is None:
         node = source.node
         origin = f"in {node.path}" if node.path else f"a constant{_user(source)}"
-        return f" The infinity that it gets is {origin}."
+        return f" The infinity in its input is {origin}."
     place = source.maker.place.describe()
     if source.maker.derivative_of:
         place = f"the derivative of {place}"
     elif nan_maker.is_backward and not source.maker.is_backward:
         place = f"the forward pass of {place}"
-    return f" The infinity that it gets comes from {place}.{_numbers(source)}"
+    return f" The infinity in its input comes from {place}.{_numbers(source)}"
 
 
 def _user(constant: Source) -> str:
@@ -142,7 +142,8 @@ def _numbers(source: Source) -> str:
     formula = f"{place.name}({', '.join(map(_number, operands))})"
     if not call:
         if maker.is_backward and not any(p.in_pullback for p in place.levels()):
-            return f"{start} the cotangents {' and '.join(map(_number, values))} meet."
+            terms = " and ".join(map(_number, values))
+            return f"{start} it adds the cotangents {terms} of two uses of a value."
         is_row = formula == "sub(-inf, -inf)" and "softmax" in (
             place.library_function() or ""
         )
@@ -155,7 +156,10 @@ def _numbers(source: Source) -> str:
         f"is {_number(cotangent)}."
     )
     if cotangent == 0 and not np.isfinite(slope):
-        text += " A zero does not cancel that: guard the operand, not only the result."
+        text += (
+            " Their product is NaN, so masking the result does not help. Change what "
+            "goes into the operation, with an epsilon or a jnp.where."
+        )
     return text
 
 

@@ -112,7 +112,7 @@ def _is_dead_relu(call: Call) -> bool:
 
 def _tell(call: Call, paths: list[str]) -> str:
     place = call.place.describe()
-    starved = f" Nothing reaches {_list(paths)} that way." if paths else ""
+    starved = f" No gradient reaches {_list(paths)} through it." if paths else ""
     if call.place.name == "stop_gradient":
         return f"The gradient is cut on purpose by {place}.{starved}"
     if _is_dead_relu(call):
