@@ -63,6 +63,33 @@ def test_big_endian_arrays():
     assert rows(at[0, 0]).tolist() == [0.75, 1.75, 2.75]
 
 
+class Foreign:
+    """An array of another library, as those of pandas, Pillow and PyTorch are."""
+
+    def __init__(self, array):
+        self.array = array
+
+    def __array__(self, dtype=None, copy=None):
+        return np.asarray(self.array, dtype)
+
+
+@pytest.mark.parametrize("wrap", [list, Foreign, np.ndarray.tolist])
+def test_no_container_hides_a_byte_order_or_a_large_label(wrap):
+    labels = np.array([[5, 1], [2, 3]], ">i8")
+    assert interp.map_coordinates(wrap(labels), [0, 0], order=0) == 5
+    with pytest.raises(ValueError, match="need 64 bits"):
+        interp.map_coordinates(wrap(labels + 2**33), [0, 0], order=0)
+
+
+def test_order_zero_keeps_the_outer_half_cells_beside_a_nan_fill():
+    data, coords = RNG.random((3, 4), np.float32), np.indices((24, 24)) / 4 - 1
+    options = {"order": 0, "mode": "grid-constant", "cval": np.nan}
+    np.testing.assert_array_equal(
+        interp.map_coordinates(data, coords, **options),
+        scipy.ndimage.map_coordinates(data, coords, **options),
+    )
+
+
 def test_float64_coordinates_keep_their_digits_on_float32_data(x64):
     ramp, start = np.arange(50, dtype=np.float32), 1.7e9 + 0.123
     times = start + 0.01 * np.arange(50)

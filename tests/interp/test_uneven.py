@@ -86,6 +86,7 @@ def test_a_table_is_a_spline_of_splines(x64):
         pytest.param(1, ["fill", "reflect"], BSpline(3), True, marks=slow),
         pytest.param(0, ["flat", "fill"], BSpline(2), True, marks=slow),
         pytest.param(3, ["flat", "blend"], BSpline(3), True, marks=slow),
+        pytest.param(1, ["flat", "blend"], BSpline(0), True, marks=slow),
     ],
 )
 def test_evenly_spaced_points_give_the_even_spline(
@@ -153,6 +154,7 @@ def test_points_are_scaled_held_and_pickled():
         ({"points": [3, 2, 4, 5]}, "strictly monotonic"),
         ({"points": [0, 1, 2, np.inf]}, "must be finite"),
         ({"points": 1.7e9 + np.arange(4)}, "in float32 .* Subtract the first point"),
+        ({"points": np.arange(4).astype("M8[D]")}, "to the time since"),
         ({"points": [0, 1, 2]}, "each of its 4 samples"),
         ({"points": (None, None)}, "each of the 1 interpolated axes, but has 2"),
         ({"spec": BSpline(2)}, "degree 0, 1 or 3"),
@@ -163,5 +165,5 @@ def test_points_are_scaled_held_and_pickled():
 )
 def test_bad_points_are_explained_even_under_jit(options, message):
     options = {"spec": BSpline(3), "points": [0, 1, 2, 4]} | options
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises((TypeError, ValueError), match=message):
         jax.jit(lambda data: interp.interpolate(data, **options))(jnp.ones(4))

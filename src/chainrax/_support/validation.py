@@ -68,20 +68,27 @@ def spatial_rank(where: str, name: str, images: jax.Array) -> int:
     return images.ndim - 2
 
 
-def check_batches(where: str, name: str, images: jax.Array, coords: jax.Array) -> int:
+def check_batches(
+    where: str,
+    name: str,
+    images: jax.Array,
+    coords: jax.Array,
+    channels_first: bool = False,
+) -> int:
     """Check `(N, *spatial, C)` against `(N or 1, *out, D)`, and return D."""
     rank = spatial_rank(where, "images", images)
+    layout = "(N, C, *spatial)" if channels_first else "(N, *spatial, C)"
     if (
         coords.ndim < 2
         or coords.shape[-1] != rank
         or coords.shape[0] not in (1, images.shape[0])
     ):
         raise ValueError(
-            f"{where}: for images of shape {images.shape}, which are (N, *spatial, C), "
+            f"{where}: for images of shape {images.shape}, which are {layout}, "
             f"{name} must have shape ({images.shape[0]}, ..., {rank}), but has shape "
-            f"{coords.shape}. Channels and coordinates go last, and a first axis of "
-            "length 1 serves the whole batch."
+            f"{coords.shape}. The coordinates of a point go last, and a first axis "
+            "of length 1 serves the whole batch."
         )
-    if 0 in images.shape[1:-1]:
+    if 0 in (images.shape[2:] if channels_first else images.shape[1:-1]):
         raise ValueError(f"{where}: images of shape {images.shape} have no samples.")
     return rank

@@ -11,24 +11,23 @@ from jax.typing import ArrayLike, DTypeLike
 from chainrax._support.validation import choice
 
 _EXTRAPOLATIONS = ("fill", "blend", "flat", "line", "periodic", "reflect")
+# Of JAX's own arrays, of wrappers such as NNX's variables, and of arrays on a GPU.
+_JAX_HOOKS = ("aval", "__jax_array__", "__cuda_array_interface__")
 # A warning is due if rounding moves a position by more than this part of a step.
 TOLERATED_SHIFT = 0.01
 
 
 def as_array(where: str, name: str, value: object, *, real: bool = False) -> jax.Array:
-    """Check an array that a user gives, in either byte order.
+    """Check an array that a user gives, from any library and in either byte order.
 
     Integers that JAX would wrap around, since `jax_enable_x64` is off, become floats.
     """
-    if isinstance(value, int) and abs(value) >= 2**31:
-        value = np.asarray(value)
-    dtype = getattr(value, "dtype", None)
-    if isinstance(dtype, np.dtype) and not isinstance(value, jax.Array):
-        if not dtype.isnative:
-            value = np.asanyarray(value, dtype.newbyteorder("="))
-        if would_wrap(value):
-            value = np.asanyarray(value, np.float32)
     try:
+        if (host := _on_host(value)) is not None:
+            if host.dtype.kind in "OSUMm" or host.dtype.char in "gG":
+                fix = "the time since the first" if host.dtype.kind == "M" else "floats"
+                raise TypeError(f"has dtype {host.dtype}. Convert it to {fix}.")
+            value = host.astype(np.float32) if would_wrap(host) else host
         array = jnp.asarray(value)
     except (TypeError, ValueError, OverflowError) as error:
         raise TypeError(f"{where}: {name} must be an array, but {error}") from None
@@ -37,16 +36,29 @@ def as_array(where: str, name: str, value: object, *, real: bool = False) -> jax
     return array
 
 
+def _on_host(value: object) -> np.ndarray | None:
+    """`value` in NumPy, with all its digits. None if it is better left to JAX."""
+    if isinstance(value, int | float | complex) and not isinstance(value, np.generic):
+        if not isinstance(value, int) or abs(value) < 2**31:
+            return None  # Its type stays weak.
+    elif isinstance(value, tuple | list):
+        if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value)):
+            return None
+    elif any(hasattr(value, hook) for hook in _JAX_HOOKS):
+        return None
+    array = np.asanyarray(value)
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
+
+
 def would_wrap(value: object) -> bool:
     """Whether `value` has 64-bit integers that are too large for JAX's settings."""
-    dtype = getattr(value, "dtype", None)
-    if not isinstance(dtype, np.dtype) or dtype.kind not in "iu":
+    array = _on_host(value)
+    if array is None or array.dtype.kind not in "iu":
         return False
-    limits = np.iinfo(jax.dtypes.canonicalize_dtype(dtype.newbyteorder("=")))
-    if limits.bits == 8 * dtype.itemsize or isinstance(value, jax.Array):
+    limits = np.iinfo(jax.dtypes.canonicalize_dtype(array.dtype))
+    if limits.bits == 8 * array.itemsize or not array.size:
         return False
-    array = np.asarray(value)
-    return bool(array.min(initial=0) < limits.min or array.max(initial=0) > limits.max)
+    return bool(array.min() < limits.min or array.max() > limits.max)
 
 
 def as_coordinates(where: str, coords: Iterable[ArrayLike]) -> list[jax.Array]:

@@ -125,7 +125,8 @@ def _positions(points: Any, smooth: list[int], sizes: tuple[int, ...]) -> Points
     """The checked points of each interpolated axis, whose dimensions are `smooth`."""
     if points is None:
         return (None,) * len(smooth)
-    if not isinstance(points, tuple | list) or all(map(np.isscalar, points)):
+    first = next(iter(points), None) if np.iterable(points) else points
+    if first is not None and not np.iterable(first):  # One axis, without a tuple.
         points = [points]
     if len(points) == len(sizes) and all(
         x is None for dim, x in enumerate(points) if dim not in smooth

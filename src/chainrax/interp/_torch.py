@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from chainrax._support.validation import check_batches, choice, spatial_rank
+from chainrax._support.validation import check_batches, choice
 from chainrax.interp._arguments import (
     as_array,
     checked_fill,
@@ -92,11 +92,10 @@ def grid_sample(
     where = "grid_sample"
     images = as_array(where, "input", input)
     grid = as_array(where, "grid", grid, real=True)
+    check_batches(where, "grid", images, grid, channels_first=bool(channels_first))
     if channels_first:
-        spatial_rank(where, "input", images)
         images = jnp.moveaxis(images, 1, -1)
-    check_batches(where, "grid", images, grid)
-    if channels_first is None:
+    elif channels_first is None:
         _warn_of_channels_first(
             where, "input has shape", images.shape, grid.shape[1:-1]
         )

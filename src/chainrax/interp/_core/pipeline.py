@@ -149,24 +149,29 @@ class Pipeline:
         if all(content != "fill" for *_, content in self.margins):
             return values
         # Nothing blends with a fill that is not finite, so it starts at the edge.
-        is_beyond = self._beyond_the_samples(coords, slacks)[..., None]
+        is_beyond = self.reads_the_fill(coords, slacks)[..., None]
         fill = jnp.expand_dims(plan.fill(fill), range(is_beyond.ndim - fill.ndim))
         is_cut = is_beyond & ~jnp.isfinite(fill)
         is_cut = jnp.expand_dims(is_cut, range(is_cut.ndim, values.ndim))
         return jnp.where(is_cut, 0 if order else fill, values)
 
-    def _beyond_the_samples(
-        self, coords: jax.Array, slacks: Sequence[float]
+    def reads_the_fill(
+        self, coords: jax.Array, slacks: Sequence[float] = ()
     ) -> jax.Array:
-        """Which points lie outside the samples along an axis that blends."""
+        """Which points lie beyond the samples along an axis that blends."""
         is_beyond = jnp.array(False)
-        for k, (low, high) in enumerate(self.domains, -len(slacks)):
-            if self.margins[k][2] == "fill":
-                x, reach = coords[..., k], slacks[k]
-                if is_float(x):
-                    x = x.astype(working_dtype(x.dtype))
-                else:
-                    x, reach = saturated(x, jnp.int32), 0
+        for k, (low, high) in enumerate(self.domains, -len(self.margins)):
+            if self.margins[k][2] != "fill":
+                continue
+            x, reach = coords[..., k], slacks[k] if slacks else 0
+            if not is_float(x):
+                x = saturated(x, jnp.int32)
+                is_beyond |= (x < low) | (x > high)
+                continue
+            x = x.astype(working_dtype(x.dtype))
+            if self.plan.axes[k].width == 1:  # The outer half cells read no margin.
+                is_beyond |= (x < low - 0.5) | (x >= high + 0.5)
+            else:
                 is_beyond |= (x < low - reach) | (x > high + reach)
         return is_beyond
 

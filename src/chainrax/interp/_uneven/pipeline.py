@@ -123,12 +123,12 @@ class UnevenPipeline:
             first, last = (jnp.asarray(end, x.dtype) for end in ends)
             y, takes_fill = into_domain(mode, x, first, last)
             is_filled |= takes_fill[..., None]
-            if mode == "blend":
-                is_filled |= ((x < first) | (x > last))[..., None] & ~jnp.isfinite(
-                    outside
-                )
             inside.append(y)
             steps.append(jnp.where(takes_fill | (mode != "line"), 0, x - y))
+        if self.even is not None and "blend" in self.extrapolations:
+            places = stacked([x for k, x in enumerate(inside) if k not in self.uneven])
+            is_beyond = self.even.reads_the_fill(places)[..., None]
+            is_filled |= is_beyond & ~jnp.isfinite(outside)
 
         def read(*inside: jax.Array) -> jax.Array:
             return self._read(coefficients, points, jnp.maximum(which, 0), inside, fill)
