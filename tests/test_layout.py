@@ -29,6 +29,7 @@ UNSTABLE = ("jax.core", "jax.extend", "jax.interpreters", "jax.experimental")
 MAY_USE_UNSTABLE_JAX = {
     "chainrax._support.jax_internals",
     "chainrax.rules._lowering.linear_primitive",
+    "chainrax.rules._lowering.shared_outputs",
     "chainrax.check._audit.tap",
     "chainrax.interp._core.dispatch",
     "chainrax.interp._core.prefilter",

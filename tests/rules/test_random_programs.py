@@ -75,6 +75,14 @@ def unused_outputs(forward):
     return lambda x, a, b: f(x * b)[0], lambda x, a, b: jnp.cos(x * b)
 
 
+def shared_outputs(forward):
+    f = cr.custom_rule(lambda x, a: (jnp.sin(x), x * a), forward=forward)
+    f.def_rrule(
+        lambda x, a: (f(x, a), lambda dy: (dy[0] * jnp.cos(x) + dy[1] * a, dy[1] * x))
+    )
+    return lambda x, a, b: sum(f(x, a)), lambda x, a, b: sum(f.primal(x, a))
+
+
 def jit(f):
     return jax.jit(f)
 
@@ -97,7 +105,7 @@ def vmap(f):
     return lambda x, a, b: jax.vmap(f, (None, 0, None))(x, jnp.stack([a, -a]), b).sum(0)
 
 
-RULES = [thunks, hooks, closures, unused_outputs]
+RULES = [thunks, hooks, closures, unused_outputs, shared_outputs]
 TRANSFORMS = [jit, checkpoint, scan, cond, vmap]
 
 
@@ -139,7 +147,7 @@ def test_from_one_thread(seed):
 
 @seeds(1, 10)
 def test_from_several_threads(seed):
-    # JAX's own custom_jvp fails if threads differentiate one jitted vmap of it at once.
+    # JAX's own custom_vjp fails if threads differentiate one jitted vmap of it at once.
     ours, expected = programs(100 + seed, TRANSFORMS[:-1])
     ours.trace(*POINT)
     interval = sys.getswitchinterval()

@@ -4,6 +4,7 @@ When a new JAX breaks chainrax, this is the file to open.
 """
 
 import functools
+import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -75,6 +76,25 @@ def _running_transforms() -> Iterator[Any]:
 def is_eager() -> bool:
     """Whether operations run at once: nothing but differentiation is going on."""
     return all(type(t).__name__ in _EAGER_TRACES for t in _running_transforms())
+
+
+class StagingTrace:
+    """The innermost trace that is making a jaxpr now, such as that of a `jit`."""
+
+    def __init__(self) -> None:
+        traces = _running_transforms()
+        own = next((t for t in traces if type(t).__name__ == "DynamicJaxprTrace"), None)
+        self._trace = None if own is None else weakref.ref(own)
+
+    def has_outlived(self, values: Iterable[object]) -> bool:
+        """Whether it has ended, and one of its tracers is among `values`.
+
+        JAX does not notice that until it compiles, and then cannot name the cause.
+        """
+        own = self._trace and self._trace()
+        if own is None or any(own is trace for trace in _running_transforms()):
+            return False
+        return any(getattr(x, "_trace", None) is own for x in values if is_tracer(x))
 
 
 def outside_linearization(values: Sequence[object]) -> AbstractContextManager[Any]:

@@ -281,12 +281,14 @@ class CustomRule(Generic[P, R]):
         if rrule is not None and (axes := _mixed_axes(call)):
             tracers = [vary(x, axes) if is_differentiable(x) else x for x in tracers]
             call, operands = call.traced(tracers)
+        if rrule is not None:
+            call = call.with_shared_outputs()
 
         def run(operands: list[jax.Array]) -> Output:
             try:
                 if rrule is not None and frule is None and not self.forward:
-                    return as_custom_vjp(call, rrule, operands)
-                return as_custom_jvp(call, rrule, frule, operands)
+                    return call.gathered(as_custom_vjp(call, rrule, operands))
+                return call.gathered(as_custom_jvp(call, rrule, frule, operands))
             except NotImplementedError as error:
                 # Eager shard_map refuses symbolic zeros. A call gets that far only
                 # if nothing differentiates it.

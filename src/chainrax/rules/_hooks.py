@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from chainrax._support.jax_internals import (
@@ -23,9 +22,10 @@ from chainrax._support.paths import leaf_paths
 from chainrax._support.validation import require_function
 from chainrax.rules._custom_rule import CustomRule
 from chainrax.rules._explain.report import norm
+from chainrax.rules._late_binding import reaches_tracer
 from chainrax.rules._lowering.call import named
-from chainrax.rules._lowering.late_binding import reaches_tracer
 from chainrax.rules._lowering.program import stage
+from chainrax.rules._lowering.shared_outputs import spread
 from chainrax.rules._tangents.markers import NoTangent, Thunk, ZeroTangent
 
 Tree = TypeVar("Tree")
@@ -45,7 +45,18 @@ def _identity(name: str, backward: Callable[..., PyTree]) -> Callable[..., Any]:
     function.def_frule(
         lambda primals, tangents: (primals[0], tangents[0]), markers=True
     )
-    return function
+
+    def apply(x: PyTree, *captured: jax.Array) -> PyTree:
+        # Under vmap `backward` runs for each example, so each needs its own cotangents.
+        tracers = [*filter(is_tracer, jax.tree.leaves(x)), *captured]
+        floats, rest = split(
+            x, lambda leaf: is_tracer(leaf) and is_differentiable(leaf)
+        )
+        if floats and len(tracers) > 1 and not is_eager():
+            x = rest.fill(spread(floats, tracers)[0])
+        return function(x, *captured)
+
+    return apply
 
 
 def hook(fn: Callable[[Any], Any], x: Tree) -> Tree:
@@ -84,7 +95,7 @@ def hook(fn: Callable[[Any], Any], x: Tree) -> Tree:
 def _traced(
     backward: Callable[[PyTree], PyTree], x: PyTree
 ) -> tuple[Callable[..., PyTree], PyTree, list[jax.Array]]:
-    """`backward` as a program, `x` tied to the tracers that it captured, and those."""
+    """`backward` as a program, `x` on the devices that run it, and its captures."""
     floats, rest = split(x, is_differentiable)
 
     def flat(*cotangents: jax.Array) -> PyTree:
@@ -95,13 +106,13 @@ def _traced(
 
     avals = types()
     program, constants = stage(flat, avals)
-    floats = _tied(floats, [c for c in constants if is_tracer(c) and not is_ref(c)])
+    floats = _varying(floats, [c for c in constants if is_tracer(c) and not is_ref(c)])
     if varying_axes(types()) and types() != avals:
         program, constants = stage(flat, types())
-    tracers, others = split(constants, is_tracer)
+    tracers, fixed = split(constants, is_tracer)
 
     def run(dx: PyTree, *captured: jax.Array) -> PyTree:
-        return program(others.fill(captured), jax.tree.leaves(dx))
+        return program(fixed.fill(captured), jax.tree.leaves(dx))
 
     return run, rest.fill(floats), tracers
 
@@ -110,16 +121,9 @@ def _forced(tangent: PyTree) -> PyTree:
     return jax.tree.map(lambda t: _forced(t()) if isinstance(t, Thunk) else t, tangent)
 
 
-def _tied(floats: list[Leaf], captured: list[jax.Array]) -> list[Leaf]:
-    """The same values, as one for each example or device that a captured array has.
-
-    Else their cotangents would be summed before the hook, and it would count too often.
-    """
-    if not is_eager():
-        for array in captured:
-            never = jnp.any(array != array) & False
-            floats = [jnp.where(never, leaf, leaf) for leaf in floats]
-    axes = varying_axes(map(jax.typeof, floats))
+def _varying(floats: list[Leaf], captured: list[jax.Array]) -> list[Leaf]:
+    """The same values, as one for each device on which any array here differs."""
+    axes = varying_axes(map(jax.typeof, [*floats, *captured]))
     return [vary(leaf, axes) for leaf in floats]
 
 

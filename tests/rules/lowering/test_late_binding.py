@@ -164,3 +164,23 @@ def test_a_function_argument_that_only_the_pullback_calls(grad):
     f = cr.custom_rule(lambda change, x: x)
     f.def_rrule(lambda change, x: (x, lambda dy: (None, change(dy))))
     assert grad(lambda x, data: f(lambda dy: dy * data, x))(3.0, TWO) == 2
+
+
+@pytest.mark.parametrize("wrap", [jax.jit, jax.checkpoint, in_scan])
+def test_a_tracer_that_only_the_pullback_reaches_is_an_error_with_a_cure(wrap):
+    f = cr.custom_rule(lambda box, x: x)
+    f.def_rrule(lambda box, x: (x, lambda dy: (None, dy * box.data)))
+    loss = wrap(lambda x, data: f(types.SimpleNamespace(data=data), x))
+    with pytest.raises(cr.RuleError, match=r"cr\.closure"):
+        jax.jit(jax.grad(loss))(3.0, TWO)
+
+
+@every_gradient
+def test_thunks_made_in_a_loop(grad):
+    f = cr.custom_rule(lambda a, b: 2 * a + 3 * b)
+
+    def pullback(dy):
+        return tuple(cr.Thunk(lambda: slope * dy) for slope in (2, 3))  # noqa: B023
+
+    f.def_rrule(lambda a, b: (f(a, b), pullback))
+    assert grad(lambda x: f(x, x))(1.0) == 5

@@ -13,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from chainrax._support.jax_internals import (
+    StagingTrace,
+    is_eager,
     is_ref,
     is_tracer,
     pruned,
@@ -32,8 +34,9 @@ from chainrax._support.parameters import is_variable
 from chainrax._support.paths import leaf_paths
 from chainrax.rules import _settings
 from chainrax.rules._errors import RuleError, closure_error
-from chainrax.rules._lowering.late_binding import Bindings, own_tracers
+from chainrax.rules._late_binding import Bindings, own_tracers
 from chainrax.rules._lowering.program import Program, stage
+from chainrax.rules._lowering.shared_outputs import gather, may_be_shared, spread
 from chainrax.rules._signature import Arguments, Rule, Signature
 from chainrax.rules._state import Updates, Watcher, holds_state, state_error
 
@@ -44,10 +47,15 @@ F = TypeVar("F", bound=Callable[..., Any])
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Output:
-    """A function's value, as the arrays that JAX sees and the rest of it."""
+    """A function's value, as the arrays that JAX sees and the rest of it.
+
+    Attributes:
+        marks: Inside a call, how its shared outputs were batched.
+    """
 
     arrays: list[Leaf]
     rest: Skeleton = dataclasses.field(metadata={"static": True})
+    marks: list[Leaf] = dataclasses.field(default_factory=list)
 
     @classmethod
     def of(cls, value: PyTree) -> "Output":
@@ -103,6 +111,8 @@ class Call:
         bindings: What the rules and function arguments captured when it was called.
         has_state: Whether the arguments hold NNX modules or variables.
         body: None if the function cannot be traced.
+        shared: The outputs that all examples of a `vmap` may share.
+        home: The trace in which it was made.
         strict, observer: The settings when the function was called.
     """
 
@@ -114,6 +124,8 @@ class Call:
     bindings: Bindings
     has_state: bool
     body: _Body | None = None
+    shared: tuple[int, ...] = ()
+    home: StagingTrace = dataclasses.field(default_factory=StagingTrace)
     strict: str | None = dataclasses.field(
         default_factory=lambda: _settings.strict_place.value
     )
@@ -245,7 +257,9 @@ class Call:
         if not current:
             return run()
         program, constants = stage(run, [])
-        return program([current.get(id(x), x) for x in constants], [])
+        constants = [current.get(id(x), x) for x in constants]
+        self.refuse_leaked(constants)
+        return program(constants, [])
 
     def evaluate(self, operands: Sequence[jax.Array]) -> Output:
         """The function's value, without its rules."""
@@ -262,7 +276,35 @@ class Call:
         """`evaluate` under the function's own name, which jaxprs then show."""
         # JAX runs it only during the call, but may keep it as long as the pullback.
         call = weakref.proxy(self)
-        return named(self.name, lambda *operands: call.evaluate(operands))
+        return named(self.name, lambda *xs: call.spread(call.evaluate(xs), xs))
+
+    def with_shared_outputs(self) -> "Call":
+        """This call, prepared for a `vmap` of its pullback."""
+        if self.body is None or is_eager():
+            return self
+        jaxpr, constants = self.body.program.jaxpr, self.body.constants
+        traced = [True] * len(jaxpr.invars)
+        traced[: len(constants.leaves)] = [x is None for x in constants.leaves]
+        return dataclasses.replace(self, shared=may_be_shared(jaxpr, traced))
+
+    def spread(self, output: Output, operands: Sequence[jax.Array]) -> Output:
+        """The output in the form in which it leaves JAX's `custom_vjp`."""
+        if not self.shared:
+            return output
+        arrays, marks = spread([output.arrays[i] for i in self.shared], operands)
+        return Output(replaced(output.arrays, self.shared, arrays), output.rest, marks)
+
+    def gathered(self, output: Output) -> Output:
+        """Undo `spread`."""
+        if not self.shared:
+            return output
+        arrays = gather([output.arrays[i] for i in self.shared], output.marks)
+        return Output(replaced(output.arrays, self.shared, arrays), output.rest)
+
+    def refuse_leaked(self, values: Sequence[Leaf]) -> None:
+        """Refuse tracers that a rule kept from the call's trace, if that is over."""
+        if self.home.has_outlived(values):
+            raise closure_error(self.name)
 
     def without_arrays(self) -> "Call":
         """This call's name, structure and settings, for a pullback to keep."""

@@ -43,6 +43,7 @@ def as_custom_jvp(
             output, changes = _by_rrule(
                 call, rrule, frule, primals, given, derive=primal is None
             )
+            output = call.spread(output, primals)
         else:
             assert frule is not None
             output, changes = run_frule(call, frule, primals, given)
@@ -50,7 +51,8 @@ def as_custom_jvp(
             zero_from_primal(value, symbolic_zeros=True) if change is None else change
             for value, change in zip(output.arrays, changes, strict=True)
         ]
-        return output, Output(changes, output.rest)
+        marks = [zero_from_primal(mark, symbolic_zeros=True) for mark in output.marks]
+        return output, Output(changes, output.rest, marks)
 
     function = jax.custom_jvp(primal or call.plain())
     function.defjvp(named(f"{call.name}_rule", jvp), symbolic_zeros=True)

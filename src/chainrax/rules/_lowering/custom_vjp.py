@@ -37,7 +37,7 @@ def _custom_vjp(call: Call, rule: Rule, *, serves_all: bool) -> Callable[..., Ou
         output, pull, residuals = forward_pass(
             call, rule, values, perturbed, serves_all=serves_all
         )
-        return output, Partial(pull, residuals)
+        return call.spread(output, values), Partial(pull, residuals)
 
     function = jax.custom_vjp(call.plain())
     function.defvjp(

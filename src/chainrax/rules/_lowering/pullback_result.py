@@ -48,7 +48,7 @@ def one_per_argument(
     return tangents + [NoTangent()] * (count - len(tangents))
 
 
-_JULIA = "Drop the leading NoTangent(): only in Julia does the function get a tangent."
+_JULIA = "Drop the leading NoTangent(): unlike in Julia, the function gets no tangent."
 
 
 def _refuse_misplaced(

@@ -21,8 +21,8 @@ from chainrax._support.jax_internals import (
 from chainrax._support.leaves import Leaf, PyTree, is_differentiable, is_numeric, split
 from chainrax._support.messages import describe
 from chainrax.rules._errors import RuleError, inside_rule
+from chainrax.rules._late_binding import Bindings
 from chainrax.rules._lowering.call import Call, Output
-from chainrax.rules._lowering.late_binding import Bindings
 from chainrax.rules._lowering.program import stage, with_strong_zeros
 from chainrax.rules._lowering.pullback_result import match_arguments, one_per_argument
 from chainrax.rules._signature import Arguments, Rule
@@ -225,7 +225,9 @@ def forward_pass(
             return output, _raising(error, len(operands)), []
 
     with outside_linearization(operands):
-        return call.with_captured(operands, run)
+        output, pull, residuals = call.with_captured(operands, run)
+    call.refuse_leaked(residuals)
+    return output, pull, residuals
 
 
 def _raising(error: Exception, count: int) -> Pull:

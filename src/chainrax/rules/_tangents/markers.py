@@ -12,6 +12,7 @@ import jax
 from chainrax._support.leaves import PyTree
 from chainrax._support.validation import require_function
 from chainrax.rules._errors import MissingDerivativeError
+from chainrax.rules._late_binding import Bindings
 
 
 class Symbolic:
@@ -138,7 +139,8 @@ def not_implemented(reason: str = "no reason was given") -> Any:
 class Thunk(Symbolic):
     """A tangent that is computed only if its argument is differentiated.
 
-    Calling it gives the tangent. The result is not remembered.
+    Calling it gives the tangent. The result is not remembered. The function sees the
+    variables that it captured as they were when the thunk was made.
 
     Examples:
         >>> import chainrax as cr
@@ -149,10 +151,14 @@ class Thunk(Symbolic):
 
     def __init__(self, compute: Callable[[], Any]) -> None:
         require_function("Thunk", compute, "Thunk(lambda: ...)")
-        self._compute = compute
+        self._compute, self._bindings = compute, Bindings([compute])
 
     def __call__(self) -> Any:
-        return unthunk(self._compute())
+        (compute,) = self._bindings.restore([self._compute])
+        return unthunk(compute())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), tuple(self._bindings.restore([self._compute]))
 
     def __add__(self, other: PyTree) -> Any:
         if isinstance(other, AbstractZero | NotImplementedTangent):

@@ -1,0 +1,139 @@
+"""Counting the cotangent of an output that all examples of a `vmap` share only once.
+
+JAX would give that whole cotangent to each example's pullback, and sum the results. So
+inside the call such an output is spread over the batch, and outside it the first
+example is taken, whose pullback alone then gets the cotangent. A `vmap` may come long
+after the call was traced, so two primitives do this. Without one they do nothing.
+"""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
+
+from chainrax._support.jax_internals import (
+    Equation,
+    Jaxpr,
+    called_jaxpr,
+    inner_jaxprs,
+    interpret,
+    is_ref,
+)
+from chainrax._support.leaves import is_inexact
+
+
+def _sources(jaxpr: Jaxpr, inputs: Sequence[int]) -> list[int]:
+    """For each output, the joined bits of the inputs that it surely depends on."""
+
+    def step(eqn: Equation, operands: list[int]) -> list[int]:
+        if (inner := called_jaxpr(eqn, through_rules=True)) is not None:
+            return _sources(inner, operands)
+        if inner_jaxprs(eqn) and len(jaxpr.outvars) > 1:
+            return [0] * len(eqn.outvars)  # A loop or a branch may keep them apart.
+        return [functools.reduce(operator.or_, operands, 0)] * len(eqn.outvars)
+
+    return interpret(jaxpr, inputs, step, lambda *_: 0)
+
+
+def may_be_shared(jaxpr: Jaxpr, traced: Sequence[bool]) -> tuple[int, ...]:
+    """The float outputs that may not depend on every traced input."""
+    if sum(traced) < 2:
+        return ()
+    bits = [int(flag) << index for index, flag in enumerate(traced)]
+    every, found = sum(bits), _sources(jaxpr, bits)
+    return tuple(
+        index
+        for index, var in enumerate(jaxpr.outvars)
+        if is_inexact(var.aval) and found[index] != every
+    )
+
+
+def spread(
+    arrays: Sequence[jax.Array], others: Sequence[jax.Array]
+) -> tuple[list[jax.Array], list[jax.Array]]:
+    """`arrays`, all batched if anything is, and for each a mark batched as it was."""
+    count = len(arrays)
+    results = _spread_p.bind(
+        *arrays, *(x for x in others if not is_ref(x)), count=count
+    )
+    return list(results[:count]), list(results[count:])
+
+
+def gather(arrays: Sequence[jax.Array], marks: Sequence[jax.Array]) -> list[jax.Array]:
+    """Undo `spread`, given its marks."""
+    return list(_gather_p.bind(*arrays, *marks, count=len(arrays)))
+
+
+def _in_front(axis: Any, value: jax.Array, dim: int | None) -> jax.Array:
+    return batching.bdim_at_front(value, dim, axis.size, axis.explicit_mesh_axis)
+
+
+def _batch_spread(axis: Any, operands: Any, dims: Any, *, count: int) -> Any:
+    arrays, marks = spread(operands[:count], operands[count:])
+    own = list(dims[:count])
+    pairs = zip(marks, own, strict=True)
+    marks = [m if dim is None else _in_front(axis, m, None) for m, dim in pairs]
+    mark_dims = [None if dim is None else 0 for dim in own]
+    if axis.size != 0 and any(dim is not None for dim in dims):
+        arrays = list(map(functools.partial(_in_front, axis), arrays, own))
+        own = [0] * count
+    return arrays + marks, own + mark_dims
+
+
+def _batch_gather(axis: Any, operands: Any, dims: Any, *, count: int) -> Any:
+    arrays, own = gather(operands[:count], operands[count:]), list(dims[:count])
+    for index, dim in enumerate(dims[:count]):
+        if dim is not None and dims[count + index] is None and axis.size != 0:
+            arrays[index], own[index] = _first(axis, arrays[index], dim), None
+    return arrays, own
+
+
+def _first(axis: Any, value: jax.Array, dim: int) -> jax.Array:
+    if not axis.explicit_mesh_axis:
+        return jax.lax.index_in_dim(value, 0, dim, keepdims=False)
+    # An axis that is divided among devices cannot be indexed.
+    places = jax.lax.broadcasted_iota(
+        "int32", value.shape, dim, out_sharding=jax.typeof(value).sharding
+    )
+    return jnp.where(places == 0, value, 0).sum(dim)
+
+
+def _identity(name: str, batch: Callable[..., Any], *, marks: bool) -> core.Primitive:
+    """A primitive that returns its first `count` operands, and perhaps their marks."""
+
+    def evaluate(*operands: Any, count: int) -> list[Any]:
+        return [*operands[:count], *[jnp.bool(False)] * (count * marks)]
+
+    def types(*avals: Any, count: int) -> list[Any]:
+        return [*avals[:count], *[jax.typeof(False)] * (count * marks)]
+
+    # Tangents go past it: a vmap around the derivative has tangents that differ.
+    def jvp(operands: Any, tangents: Any, *, count: int) -> Any:
+        results = primitive.bind(*operands, count=count)
+        zeros = [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results[count:]]
+        return results, [*tangents[:count], *zeros]
+
+    def transpose(cotangents: Any, *operands: Any, count: int) -> list[Any]:
+        return [
+            cotangents[index] if index < count and ad.is_undefined_primal(x) else None
+            for index, x in enumerate(operands)
+        ]
+
+    primitive = core.Primitive(name)
+    primitive.multiple_results = True
+    primitive.def_impl(evaluate)
+    primitive.def_abstract_eval(types)
+    mlir.register_lowering(primitive, mlir.lower_fun(evaluate, multiple_results=True))
+    ad.primitive_jvps[primitive] = jvp
+    ad.primitive_transposes[primitive] = transpose
+    batching.fancy_primitive_batchers[primitive] = batch
+    return primitive
+
+
+_spread_p = _identity("chainrax_spread", _batch_spread, marks=True)
+_gather_p = _identity("chainrax_gather", _batch_gather, marks=False)
