@@ -9,6 +9,7 @@ import os
 import threading
 import types
 
+import equinox as eqx
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -88,6 +89,13 @@ class Settings:
         return x * self.scale
 
 
+class Activated(eqx.Module):
+    activation: object = eqx.field(static=True)
+
+    def __call__(self, x, *, key=None):
+        return self.activation(x)
+
+
 class Plain:
     __slots__ = ("__dict__", "slot")
 
@@ -140,6 +148,9 @@ def readers():
         "context variable": lambda x: x * variable.get(),
         "array": lambda x: x * array.item(),
         "environment": lambda x: x * float(os.environ["CHAINRAX_TEST_SCALE"]),
+        "getenv": lambda x: x * float(os.getenv("CHAINRAX_TEST_SCALE")),
+        "JAX's Partial": jax.tree_util.Partial(lambda one, x: scaled(one * x), 1.0),
+        "static field": eqx.nn.Sequential([eqx.nn.Lambda(jnp.abs), Activated(scaled)]),
     }
 
 

@@ -92,6 +92,24 @@ def test_tied_nnx_weights_are_refused_unless_frozen(use):
     assert len(Chain(freeze(Pair(a, b)), freeze(a))) == 2
 
 
+@pytest.mark.parametrize("hold", [Pair, nnx.Sequential])
+def test_a_function_inside_a_module_is_compared_by_what_it_reads(hold):
+    settings, run = {}, jax.jit(lambda model: model(X))
+    linear = nnx.Linear(3, 3, rngs=nnx.Rngs(0))
+
+    def scale(x):
+        return x * settings["scale"]
+
+    module = hold(linear, scale)
+    for settings["scale"] in 2.0, 3.0:
+        model = Chain(module)
+        np.testing.assert_allclose(run(model), module(X), rtol=1e-5)
+    assert jax.tree.structure(Chain(module)) == jax.tree.structure(model)
+    linear.bias[...] += 1
+    np.testing.assert_allclose(run(model), module(X), rtol=1e-5)
+    assert Chain(linear)[0] is linear
+
+
 def test_an_nnx_layer_in_a_chain():
     linear = nnx.Linear(3, 3, rngs=nnx.Rngs(0))
     assert_trains(Chain(ours(), linear), lambda m: fit(jax.vmap(m)(X), m))

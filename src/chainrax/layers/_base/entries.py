@@ -22,6 +22,7 @@ from chainrax._support.paths import Keys
 from chainrax.layers._base.layer import Layer
 from chainrax.layers._constants.by_name import picklable
 from chainrax.layers._constants.captures import is_function
+from chainrax.layers._constants.foreign import with_comparable_functions
 from chainrax.layers._constants.hashable import as_static
 from chainrax.layers._constants.static_function import unwrap
 
@@ -114,6 +115,7 @@ def as_layer(entry: Any, where: str) -> Any:
     refuse_untrainable(entry, where)
     if is_bare(entry):
         return Static(entry, where)
+    entry = with_comparable_functions(entry)
     leaves, treedef = jax.tree.flatten(entry)
     kept = [
         leaf if _stays_a_leaf(entry, leaf) else Static(leaf, where) for leaf in leaves

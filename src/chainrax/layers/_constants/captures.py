@@ -3,6 +3,7 @@
 import dis
 import functools
 import inspect
+import os
 import sys
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -136,7 +137,7 @@ def _follow(value: Any, attributes: Sequence[str]) -> Any:
         if found is _ABSENT:
             break
         value = found
-    return value
+    return os.environ if value is os.getenv else value
 
 
 @functools.lru_cache(maxsize=1024)
