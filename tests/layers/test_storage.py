@@ -80,7 +80,7 @@ def test_no_cut_and_no_flipped_bit_gives_other_numbers(path):
         ),
         (lambda m: astype(m, jnp.float32), r"layers\[0\]\.weight .*bfloat16"),
         (lambda m: m.set(1, m[0]), r"it has no .*layers\[1\]\.weight"),
-        (lambda m: m[1:], r"no place for its .*layers\[0\]\.bias"),
+        (lambda m: m[1:], r"layers\[0\]\.bias, which the model lacks"),
     ],
 )
 def test_another_model_is_refused(path, change, message):

@@ -40,7 +40,7 @@ class Chain(Layer, init=False):
     Raises:
         TypeError: If an entry cannot be called, has state, or is a function that
             captures a layer and so would hide its parameters from training.
-        ValueError: If one NNX variable stands in two places, which training would part.
+        ValueError: If NNX weights are tied, because training would untie them.
 
     Examples:
         >>> import jax, jax.numpy as jnp

@@ -1,4 +1,4 @@
-"""Holding layers still."""
+"""Keeping layers from being trained."""
 
 from typing import Any, ClassVar, TypeVar
 
@@ -51,7 +51,7 @@ class Frozen(Layer):
 def freeze(layer: Any) -> Frozen:
     """Give a layer's parameters a zero gradient. Gradients still pass through it.
 
-    Weight decay in an optimizer moves even those; see `frozen_mask`.
+    An optimizer's weight decay still changes them, unless it is given `frozen_mask`.
 
     Examples:
         >>> import jax, jax.numpy as jnp

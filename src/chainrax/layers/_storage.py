@@ -68,7 +68,7 @@ def save(path: str | os.PathLike[str], model: PyTree) -> None:
     same code has built.
 
     Raises:
-        TypeError: For a leaf that would be lost, such as an object that is no pytree.
+        TypeError: For a leaf that would be lost, such as a non-pytree object.
 
     Examples:
         >>> import jax, pathlib, tempfile
@@ -177,7 +177,7 @@ def _check_structure(
     extra = sorted(stored - set(names))
     if missing or extra:
         problems = [f"it has no {name}" for name in missing[:1]]
-        problems += [f"the model has no place for its {name}" for name in extra[:1]]
+        problems += [f"it has {name}, which the model lacks" for name in extra[:1]]
         raise ValueError(
             f"{where} has another structure: {', and '.join(problems)}. Build the "
             "model as it was when it was saved."
@@ -250,7 +250,7 @@ def _sharding(where: str, like: Leaf) -> jax.sharding.Sharding | None:
         return sharding.update(mesh=current)
     if any(sharding.spec):
         raise ValueError(
-            f"{where} is to be sharded as {sharding.spec} on {mesh}, which has no "
+            f"{where} should be sharded as {sharding.spec} on {mesh}, which has no "
             "devices. Call load inside `with jax.set_mesh(mesh):`."
         )
     return None

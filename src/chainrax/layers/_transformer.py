@@ -43,8 +43,9 @@ class SpatialTransformer(Layer):
     outer pixels' edges.
 
     Attributes:
-        localizer: Maps the images to `(N, transform.size(D))`: six numbers for an
-            affine map in 2-D. A `key` is passed on to it, as in a Chain.
+        localizer: A network that maps the images to `(N, transform.size(D))`, for D
+            spatial axes: six numbers for an affine map in 2-D. A `key` is passed on
+            to it, as in a Chain.
         transform: `Affine()`, `Projective()`, `ThinPlateSpline(points)` or
             `FreeForm(points)`, or the name of one in snake case. Or a warp of your own:
             an object with `size(rank)`, how many parameters it takes for that many
@@ -146,7 +147,7 @@ class SpatialTransformer(Layer):
             raise
 
     def displacement(self, x: ArrayLike, *, key: jax.Array | None = None) -> jax.Array:
-        """`sampling_grid` less the identity: the field that regularizers take.
+        """`sampling_grid` minus the identity: the field that regularizers take.
 
         It points from each output pixel to the place where that pixel reads. Its last
         axis has x first, the reverse of the array's axes, and each component is in

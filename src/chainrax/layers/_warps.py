@@ -30,7 +30,7 @@ class Warp(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class Affine:
-    """A row-major D x (D + 1) matrix from output to input, less the identity.
+    """A row-major D x (D + 1) matrix from output to input, minus the identity.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -97,7 +97,7 @@ class _Lattice:
 
 
 class ThinPlateSpline(_Lattice):
-    """The least bent map that moves a lattice of control points as told.
+    """The smoothest map that moves a lattice of control points by given amounts.
 
     The lattice has `points` along each axis, from -1 to 1. The parameters are their
     displacements, as `(*points, D)` flattened. Every control point acts on every pixel,

@@ -32,14 +32,14 @@ def l2(
     `Interpolant` but its coefficients. Half precision is summed in float32.
 
     Args:
-        model: PyTree pytree: layers, dicts, or Flax NNX or Equinox modules.
+        model: Any pytree: layers, dicts, or Flax NNX or Equinox modules.
         biases: Also take the leaves named `bias`, `bias_*` or `*_bias`.
         min_ndim: Take only the leaves with at least this many axes. 2 leaves out
             vectors, such as the scales of a normalisation.
-        select: Take only the leaves whose path holds one of these parts, such as
-            `"layers[0]"`, `"encoder.*.kernel"` or the name of a Chain's entry; or a
-            predicate on the path.
-        exclude: Likewise, to leave out.
+        select: Take only the leaves whose path matches a pattern, such as
+            `"layers[0]"`, `"encoder.*.kernel"` or the name of a Chain's entry. It may
+            also be a list of patterns, or a function from the path to a bool.
+        exclude: Leave out the leaves that match, in the same forms as `select`.
 
     Raises:
         ValueError: If nothing is selected, or a pattern matches nothing.
@@ -63,7 +63,9 @@ def l1(
     select: Patterns = None,
     exclude: Patterns = None,
 ) -> Penalty:
-    """The sum of absolute values, with a zero gradient at zero. See `l2`.
+    """The sum of absolute values, with a zero gradient at zero.
+
+    The options are those of `l2`.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -85,7 +87,9 @@ def elastic_net(
     select: Patterns = None,
     exclude: Patterns = None,
 ) -> Penalty:
-    """`l1_ratio * l1(model) + (1 - l1_ratio) * l2(model)`. See `l2`.
+    """`l1_ratio * l1(model) + (1 - l1_ratio) * l2(model)`.
+
+    The other options are those of `l2`.
 
     Examples:
         >>> from chainrax.regularizers import elastic_net

@@ -57,7 +57,7 @@ def selected(
             f"{where}: nothing is selected among the leaves {leaf_names(model)[:12]}. "
             "Integers, state, frozen layers and an Interpolant's axes and fill are "
             "never selected, and biases only with biases=True."
-            + (f" min_ndim={min_ndim} leaves out lower ranks." * bool(min_ndim))
+            + (f" min_ndim={min_ndim} drops leaves with fewer axes." * bool(min_ndim))
         )
     return flags
 

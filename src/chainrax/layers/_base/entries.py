@@ -182,7 +182,7 @@ def refuse_ties(layers: PyTree, where: str) -> None:
         if len(paths := places[id(node)]) > 1:
             raise ValueError(
                 f"{where}{paths[0]} is tied to {paths[1]}: they are one NNX variable. "
-                "JAX would take them for two, and the first update would part them. "
+                "JAX would treat them as two, and the first update would untie them. "
                 "Keep the variable in one attribute of a module that uses it twice, "
                 "or build the outer model with NNX."
             )
@@ -192,7 +192,7 @@ def stateful_error(where: str, module: Any, state: str) -> TypeError:
     """The error for a module whose `state` would have to change."""
     return TypeError(
         f"{where}: {type(module).__name__} has state ({state}), which an immutable "
-        "layer cannot update: statistics would stand still and random masks would "
+        "layer cannot update: statistics would never change and random masks would "
         "repeat. Build the outer model with that library, and put chainrax layers "
         "inside it. For dropout, layers.Dropout takes a key instead."
     )

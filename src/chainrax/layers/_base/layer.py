@@ -150,7 +150,7 @@ def _check_definition(cls: type[Layer]) -> None:
     for name, value in vars(cls).items():
         if name not in fields and holds_parameters(value):
             raise TypeError(
-                f"{cls.__name__}.{name} is {describe(value)}, but it is no field, and "
+                f"{cls.__name__}.{name} is {describe(value)}, not a field, so it "
                 f"would not be trained. Annotate it, as `{name}: Layer`, and give it "
                 "to the constructor."
             )
