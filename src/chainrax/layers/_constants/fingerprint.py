@@ -171,6 +171,10 @@ def _slots(kind: type) -> list[Any]:
 
 def _attributes(value: Any) -> dict[str, Any]:
     found = dict(getattr(value, "__dict__", {}))
+    if package_of(type(value)) == "chainrax":  # A rule fills caches on its first call.
+        for name in list(found):
+            if isinstance(getattr(type(value), name, None), functools.cached_property):
+                del found[name]
     for slot in _slots(type(value)):
         with contextlib.suppress(AttributeError):
             found[f"slot {slot.__name__}"] = slot.__get__(value)
