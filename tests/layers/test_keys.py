@@ -102,6 +102,15 @@ def test_a_residual_block_and_its_gradient():
     cr.test_rrule(Residual(Chain(dense, Dropout(0.5))), x, kwargs={"key": KEY})
 
 
+DROP = Dropout(0.5)
+
+
+def test_dropout_that_is_off_or_has_its_key_needs_none():
+    off = Deaf(Chain(eqx.nn.Dropout(0.0), eqx.nn.Dropout(0.5, inference=True)))
+    model = Chain(off, functools.partial(DROP, key=KEY))
+    np.testing.assert_array_equal(model(ONES, key=KEY), DROP(ONES, key=KEY))
+
+
 class Deaf(Layer):
     inner: Layer
 
@@ -122,6 +131,14 @@ class Deaf(Layer):
         (
             lambda: Chain(Deaf(Chain(Dropout(0.5))))(ONES, key=KEY),
             r"Deaf at layers\[0\] of Chain holds a Dropout but takes no key",
+        ),
+        (
+            lambda: Chain(Deaf(Chain(eqx.nn.Dropout(0.5))))(ONES, key=KEY),
+            "holds a Dropout but takes no key",
+        ),
+        (
+            lambda: Chain(lambda x: 2 * DROP(x))(ONES, key=KEY),
+            "holds a Dropout but takes no key",
         ),
         (
             lambda: Chain(Residual(lambda x: x[:1]))(ONES),
