@@ -156,17 +156,17 @@ class _Listener:
         self, recorder: Recorder, log: Log, site: Site, is_inner: bool
     ) -> None:
         self._recorder, self._log, self._site = recorder, log, site
-        self._signature, self._counts = hash(site.signature()), not is_inner
+        self._signature, self.counts = hash(site.signature()), not is_inner
 
     def receive(self, arrays: Sequence[np.ndarray], depth: int) -> None:
-        if self._counts and self._recorder.is_listening:
+        if self.counts and self._recorder.is_listening:
             with _lock, np.errstate(all="ignore"):
                 self._log.offer(self._site, self._signature, arrays, depth)
 
     def differentiate(self, flags: Sequence[bool]) -> None:
         paths = self._site.paths.items()
         self._log.usage.inputs |= {path for number, path in paths if flags[number]}
-        self._counts = True
+        self.counts = True
 
     def push(self, outputs: Sequence[str]) -> None:
         self._log.usage.pushed.update(outputs)

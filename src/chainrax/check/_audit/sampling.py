@@ -17,6 +17,8 @@ _CALLS, _SIGNATURE_BYTES = 128, 2**20
 # Extremes are followed for this many arrays, up to this size. A larger array has a wide
 # range of values in any call.
 _EXTREME_ARRAYS, _EXTREME_BYTES = 4, 2**16
+# For larger calls, extremes are sought in this many, and from then on at this stride.
+_EARLY_CALLS, _STRIDE = 256, 16
 
 
 class Sample:
@@ -26,7 +28,7 @@ class Sample:
     """
 
     def __init__(self, rng: np.random.Generator) -> None:
-        self._rng, self._count = rng, 0
+        self._rng, self._count, self._batches = rng, 0, 0
         self._first: list[Call] = []
         self._drawn: list[tuple[float, int, Call]] = []  # a heap, by random ticket
         self._extremes: dict[tuple[int, int], tuple[float, Call]] = {}
@@ -58,6 +60,11 @@ class Sample:
 
         self._first = self._first or [copy(0)]
         self._draw(math.prod(batch), copy)
+        self._batches += 1
+        size, is_late = self._first[0].nbytes, self._batches > _EARLY_CALLS
+        is_skipped = size > _EXTREME_BYTES and is_late and self._batches % _STRIDE
+        if is_skipped or size > _SIGNATURE_BYTES:
+            return
         for number in list(site.paths)[:_EXTREME_ARRAYS]:
             if 0 < self._first[0].arrays[number].nbytes <= _EXTREME_BYTES:
                 self._follow_extremes(number, arrays[number], batch, copy)
@@ -80,8 +87,6 @@ class Sample:
         batch: Sequence[int],
         copy: Callable[[int], Call],
     ) -> None:
-        if self._first[0].nbytes > _SIGNATURE_BYTES:
-            return
         values = array.real.astype(np.float64)
         values[~np.isfinite(values)] = np.nan
         for kind, scores in enumerate((values, -values, -np.abs(values))):

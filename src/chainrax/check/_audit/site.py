@@ -129,7 +129,7 @@ class Call:
     site: Site
     arrays: Sequence[np.ndarray]
 
-    @property
+    @functools.cached_property
     def nbytes(self) -> int:
         """The memory that the arrays take."""
         return sum(array.nbytes for array in self.arrays)

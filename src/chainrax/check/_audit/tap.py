@@ -21,6 +21,9 @@ from chainrax._support.leaves import replaced
 class Listener(Protocol):
     """What a tap reports to."""
 
+    counts: bool
+    """Whether it wants the arrays. If not, compiled code need not compute them."""
+
     def receive(self, arrays: Sequence[np.ndarray], depth: int) -> None:
         """Take arrays that last only until it returns.
 
@@ -76,6 +79,8 @@ def _batch(operands: Any, axes: Any, *, listener: Listener, depth: int) -> Any:
 
 
 def _lower(ctx: Any, *operands: Any, listener: Listener, depth: int) -> Any:
+    if not listener.counts:
+        return []
     run = functools.partial(_run, listener=listener, depth=depth)
     devices = ctx.module_context.axis_context
     if isinstance(devices, mlir.ShardingContext) and devices.num_devices == 1:
