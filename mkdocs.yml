@@ -20,6 +20,7 @@ markdown_extensions:
   - pymdownx.superfences
 nav:
   - index.md
+  - audit.md
   - rules.md
   - checker.md
   - explain.md

@@ -457,6 +457,13 @@ def test_a_rule_for_forward_mode_only_is_not_blamed_for_reverse_mode():
 
 
 @slow
+def test_a_nan_at_a_pole_is_no_fault_but_one_at_a_finite_value_is():
+    singular = jnp.diag(jnp.array([1.0, 2.0, 0.0, 3.0]))
+    assert cr.audit(jnp.linalg.slogdet, singular).ok
+    assert cr.audit(square_rule(lambda x: 2 * x**2 / x), 0.0).status == "fail"
+
+
+@slow
 def test_jaxs_own_rules_pass():
     matrix = np.random.default_rng(0).normal(size=(4, 4)).astype(np.float32)
 

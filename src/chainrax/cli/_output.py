@@ -44,7 +44,14 @@ def print_table(
             line.append(cell.ljust(width), _COLOURS.get(cell) if place == 2 else None)
         line.rstrip()
         console.print(line)
-    sections = [(f"{result.name} {result.mode}", result.lines) for result in results]
+    sections = [
+        (f"{x.name} {x.mode}", x.lines) for x in results if x.status != "unchecked"
+    ]
+    unchecked = collections.defaultdict(list)
+    for result in results:
+        if result.status == "unchecked":
+            unchecked[tuple(result.lines)].append(result.name)
+    sections += [(", ".join(names), list(why)) for why, names in unchecked.items()]
     sections += [("Errors", [f"{error.name}: {error.message}" for error in errors])]
     for title, lines in [*sections, ("Notes", list(notes))]:
         if lines:

@@ -33,6 +33,12 @@ _LOCAL = ("kink", "jump", "domain", "noise")
 _SOLVERS = ("optimistix.",)
 # The checker's notes that are about how the audit called it.
 _OWN_DOING = ("Not checked, since fixed=", "To find the rule at fault")
+_AT_A_POLE = Finding(
+    "inconclusive",
+    "domain",
+    "",
+    "a part of the function's value is not finite, and neither is the derivative.",
+)
 # How far "nearby" is, as a fraction of each element.
 _NEARBY = 0.01
 
@@ -158,6 +164,8 @@ class Examiner:
                     kwargs,
                     {*fixed, *scope.twins},
                 )
+                if _only_nan(report) and not _is_finite(site.rule(*args, **kwargs)):
+                    report = dataclasses.replace(report, findings=(_AT_A_POLE,))
         except Exception as error:
             return self._unchecked(_why_not_alone(error))
         return dataclasses.replace(
@@ -227,6 +235,19 @@ def _raise_if_blameless(function: Function, args: PyTree, fixed: set[str]) -> No
         is_alone = _has_leaked(error) or lacks_axis_name(error)
         if is_alone or isinstance(error, NotImplementedError):
             raise
+
+
+def _only_nan(report: Report) -> bool:
+    """Whether a rule fails, but by no finite number."""
+    faults = [x for x in report.findings if x.status == "fail"]
+    return bool(faults) and all(
+        x.kind == "nan" or not np.isfinite(x.actual or 0) for x in faults
+    )
+
+
+def _is_finite(value: PyTree) -> bool:
+    floats = filter(is_differentiable, jax.tree.leaves(value))
+    return all(jnp.isfinite(x).all() for x in floats)
 
 
 def _crashed(report: Report) -> bool:
