@@ -119,6 +119,7 @@ def row(
         "ms": ms,
         "wrong, missed": counts[0],
         "right, rejected": counts[1],
+        "inconclusive": None,
     }
 
 
@@ -153,7 +154,9 @@ def score_real(pattern: str, summary: dict[str, Any]) -> Iterator[dict[str, Any]
             (missed if is_faulty else rejected).append(is_mistake)
             if is_mistake:
                 summary[f"{name} on {case.name} ({case.truth.name.lower()})"] = status
-        yield row("real", name, ms, missed, rejected)
+        yield row("real", name, ms, missed, rejected) | {
+            "inconclusive": statuses.count("inconclusive")
+        }
 
 
 def large_model(width: int, name: str, function: Any) -> dict[str, Any]:

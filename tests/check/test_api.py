@@ -143,6 +143,7 @@ def test_options():
         (lambda: cr.check_rrule(X, jnp.sin), r"Write check_rrule\(f, \*args\)"),
         (lambda: cr.check_rrule(jnp.sin, X, order=3), "order must be one of 1, 2"),
         (lambda: cr.check_rrule(jnp.sin, X, atol=-1), "must not be negative"),
+        (lambda: cr.check_rrule(jnp.sin, X, structure=cr.Symmetric), "parentheses"),
         (lambda: cr.check_frule(jnp.sin, X, seed=-1), "seed must be an integer"),
         (lambda: jax.jit(lambda x: cr.test_rrule(jnp.sin, x))(X), "outside jit"),
         (lambda: cr.test_approx(cr.Tangent(v=1.0), {"w": 1.0}), "has the field 'v'"),

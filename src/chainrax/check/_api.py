@@ -127,6 +127,11 @@ def _check(
     where = f"check_{mode}"
     require_function(where, f, f"{where}(f, *args)")
     choice(where, "order", options.order, (1, 2))
+    if isinstance(kind := options.structure, type):
+        raise TypeError(
+            f"{where}: structure must be a projector, but is the class "
+            f"{kind.__name__}. Write structure={kind.__name__}(), with parentheses."
+        )
     if not min(options.atol, options.rtol or 0) >= 0:
         raise ValueError(f"{where}: rtol and atol must not be negative.")
     if not isinstance(options.seed, int | np.integer) or options.seed < 0:
@@ -163,8 +168,8 @@ def _check(
     is_one_rule = isinstance(whole.rule, CustomRule | jax.custom_vjp | jax.custom_jvp)
     if findings and findings[0].status == "fail" and not is_one_rule:
         notes.append(
-            "To find the rule at fault, run cr.audit(f, *args): it checks each "
-            "hand-written rule that the function calls, alone."
+            "If a hand-written rule inside the function is at fault, "
+            "cr.audit(f, *args) finds which."
         )
     curves = tuple(x for x in remarks if isinstance(x, Curve))
     return Report(name_of(f), mode, options.seed, tuple(findings), tuple(notes), curves)

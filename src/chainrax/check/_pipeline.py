@@ -223,16 +223,19 @@ def _check_special_point(
     if (troubles | {x.kind for x in findings}) & {"kink", "jump"}:
         return [], "the function has a kink or a jump"
     rough = {p.leaf.path for p in probes if not all(c.is_smooth for c in p.comparisons)}
+    nans = list(_contract.check_nan(problem, primal, call, results, reverse=reverse))
+    # Pivoting jumps at a zero matrix, but not if one element moves at a time.
+    arrays = [p for p in probes if p.leaf.values.size > 1 and (findings or nans)]
+    if not (rough or all(probe.has_derivative(rng) for probe in arrays)):
+        return [], "the function has a kink or a jump"
     if rough:
         # An infinite slope in one leaf turns into NaN in others.
         findings = [
             x for x in findings if x.path not in rough and np.isfinite(x.actual or 0)
         ]
-    elif nans := list(
-        _contract.check_nan(problem, primal, call, results, reverse=reverse)
-    ):
+    elif nans:
         return nans, ""
     findings = excuse(setup, findings, symmetric, rng)
     faults = [x for x in findings if x.status == "fail"]
     is_whole = not rough and faults == findings
-    return faults, "" if is_whole else "some slope cannot be measured"
+    return faults, "" if is_whole else "the check is inconclusive there"

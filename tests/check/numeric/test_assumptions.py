@@ -24,8 +24,8 @@ def of_one_triangle(a):
     return lax.linalg.eigh(a, symmetrize_input=False)[1]
 
 
-def loose_solve(b):
-    return cg(lambda x: jnp.linspace(1, 4, 20, dtype=b.dtype) * x, b, tol=1e-2)[0]
+def loose_solve(b, tol=1e-2):
+    return cg(lambda x: jnp.linspace(1, 4, 20, dtype=b.dtype) * x, b, tol=tol)[0]
 
 
 def eigenvectors(a):
@@ -36,16 +36,12 @@ def gamma_draw(shape):
     return jax.random.gamma(jax.random.key(0), shape)
 
 
-def cube_root(a, turns):
+def cube_root(a, width, turns):
     def halve(_, low_and_width):
         low, width = low_and_width
         return jnp.where((low + width) ** 3 < a, low + width, low), width / 2
 
-    return lax.fori_loop(0, turns, halve, (0 * a, a))[0]
-
-
-def bisection(turns):
-    return _rule(lambda a: cube_root(a, turns), lambda a, dy: (dy * a ** (-2 / 3) / 3,))
+    return lax.fori_loop(0, turns, halve, (0 * a, width))[0]
 
 
 @pytest.mark.parametrize(
@@ -70,12 +66,28 @@ def test_an_assumption_is_named_and_hides_no_fault(f, x, kind, option):
     assert cr.check_rrule(one_percent_off(f), x).status == "fail"
 
 
-def test_the_stairs_of_a_bisection():
-    (finding,) = cr.check_rrule(bisection(12), np.float32(5)).findings
-    assert (finding.status, finding.kind) == ("inconclusive", "staircase")
-    assert (
-        cr.check_rrule(one_percent_off(bisection(30)), np.float32(5)).status == "fail"
+@pytest.mark.parametrize(
+    ("turns", "factor", "kinds"),
+    [
+        (8, 1, ["staircase"]),
+        (8, 1.5, ["mismatch"]),
+        (16, 1, []),
+        (16, 1.01, ["mismatch"]),
+    ],
+)
+@pytest.mark.parametrize("bracket", [lambda a: a, lambda a: 4 + 0 * a])
+def test_a_bisection_is_judged_by_its_trend(bracket, turns, factor, kinds):
+    f = _rule(
+        lambda a: cube_root(a, bracket(a), turns),
+        lambda a, dy: (factor * dy * a ** (-2 / 3) / 3,),
     )
+    assert [x.kind for x in cr.check_rrule(f, np.float32(5)).findings] == kinds
+
+
+@pytest.mark.slow
+def test_a_tolerance_that_is_an_argument():
+    b = np.linspace(1, 2, 20, dtype="f4")
+    assert [x.kind for x in cr.check_rrule(loose_solve, b, 1e-2).findings] == ["solver"]
 
 
 def test_symmetry_excuses_nothing_at_another_matrix():

@@ -1,5 +1,6 @@
 """`special=True`: faults that show only at 0, 1, -1, or at a special matrix."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -46,13 +47,24 @@ def test_a_fault_at_a_special_point(f, x, words):
     [
         (jnp.abs, "a kink or a jump: args[0] = 0;"),
         (lambda x: 1 / (x - 1), "not finite: args[0] = 1;"),
-        (jnp.cbrt, "cannot be measured: args[0] = 0;"),
+        (jnp.cbrt, "inconclusive there: args[0] = 0;"),
     ],
 )
 def test_a_point_without_a_derivative_is_skipped_and_named(f, reason):
     report = cr.check_rrule(f, X, special=True)
     assert report.ok, report
     assert reason in str(report)
+
+
+@pytest.mark.slow
+def test_a_jump_that_no_single_element_shows():
+    def upper(a):
+        return jax.scipy.linalg.lu(a)[1:]
+
+    a = np.random.default_rng(0).standard_normal((3, 3), "f4")
+    report = cr.check_rrule(upper, a, special=True)
+    assert report.ok, report
+    assert "a kink or a jump: args[0] = 0;" in str(report)
 
 
 @pytest.mark.parametrize(("slope", "status"), [(-0.5, "pass"), (-1.0, "fail")])

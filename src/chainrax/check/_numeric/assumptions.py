@@ -5,7 +5,7 @@ fault that is still there afterwards stays a fault.
 """
 
 import dataclasses
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ from chainrax.check._numeric.derivatives import Setup, compare_leaves, widen
 from chainrax.check._numeric.float64.function import InFloat64
 from chainrax.check._problem import FloatLeaf
 from chainrax.check._report import Finding, number
-from chainrax.check._vectors import epsilon, joined
+from chainrax.check._vectors import Vectors, epsilon, joined
 from chainrax.rules import Symmetric
 
 _DOUBTFUL = ("mismatch", "nonlinear", "staircase")
@@ -157,15 +157,18 @@ def _by_quantile(setup: Setup) -> Experiment | None:
 
 
 def _with_tight_solver(setup: Setup) -> Experiment | None:
-    """Shrink the constants at which loops stop."""
-    sides = setup.function, setup.rule
+    """Shrink the numbers at which loops stop, be they constants or arguments."""
+    sides, leaves = (setup.function, setup.rule), setup.problem.leaves
     step_sizes = _step_tolerances(setup.function)
-    tolerances = [step_sizes | _thresholds(side) for side in sides]
+    tolerances = [step_sizes | _thresholds(side, leaves) for side in sides]
     if not any(tolerances):
         return None
+    # Both must stay at one point, so an argument counts only if both agree on it.
+    arguments = tolerances[0] & tolerances[1]
     for factor in tol.TIGHTENINGS:
+        point = _scaled_point(leaves, arguments, factor)
         function, rule = (
-            side.changed(factors=_factors(side, constants, factor))
+            side.changed(point, factors=_factors(side, constants, factor))
             for side, constants in zip(sides, tolerances, strict=True)
         )
         before, after = (
@@ -177,40 +180,48 @@ def _with_tight_solver(setup: Setup) -> Experiment | None:
     else:
         return None
     left = tol.SOLVER_ERROR * factor * max(set.union(*tolerances))
-    usual = tol.default_rtol(
-        max(epsilon(x.dtype) for x in setup.problem.point), loops=True
-    )
+    usual = tol.default_rtol(max(epsilon(x.dtype) for x in leaves), loops=True)
     rtol = max(min(left, tol.SOLVER_ERROR_LIMIT), usual, setup.options.rtol or 0)
+    problem, options = setup.problem.at(point), setup.options._replace(rtol=rtol)
     return Experiment(
-        setup._replace(
-            function=function, rule=rule, options=setup.options._replace(rtol=rtol)
-        ),
+        setup._replace(problem=problem, function=function, rule=rule, options=options),
         "solver",
         "A solver stops at its tolerance, and with a tighter one the rule is right. "
         "Tighten it, or pass rtol= to accept its error.",
     )
 
 
-def _factors(
-    side: InFloat64, constants: Collection[float], factor: float
-) -> np.ndarray:
-    return np.array(
-        [
-            max(factor, tol.TIGHTEST / c) if c in constants else 1.0
-            for c in side.traits.scalars
-        ]
-    )
+def _factor(number: complex, chosen: Collection[float], factor: float) -> float:
+    return max(factor, tol.TIGHTEST / number.real) if number in chosen else 1.0
 
 
-def _thresholds(side: InFloat64) -> set[float]:
-    """The small constants that are only compared with: a nudge changes no result."""
-    small = [c for c in side.traits.scalars if tol.TIGHTEST < c <= tol.LOOSEST]
+def _factors(side: InFloat64, chosen: Collection[float], factor: float) -> np.ndarray:
+    return np.array([_factor(c, chosen, factor) for c in side.traits.scalars])
+
+
+def _scaled_point(
+    leaves: Sequence[FloatLeaf], chosen: Collection[float], factor: float
+) -> Vectors:
+    return [
+        x.values * _factor(x.values.item(), chosen, factor)
+        if x.shape == ()
+        else x.values
+        for x in leaves
+    ]
+
+
+def _thresholds(side: InFloat64, leaves: Sequence[FloatLeaf]) -> set[float]:
+    """The small numbers that are only compared with: a nudge changes no result."""
+    arguments = [x.values.real.item() for x in leaves if x.shape == ()]
+    numbers = {*side.traits.scalars, *arguments}
+    small = [c for c in numbers if tol.TIGHTEST < c <= tol.LOOSEST]
     if not (small and side.traits.operations & {"while", "scan"}):
         return set()
 
-    def nudged(constants: list[float]) -> np.ndarray:
-        factors = _factors(side, constants, 1 + tol.NUDGE)
-        return joined(side.changed(factors=factors).at_point)
+    def nudged(chosen: list[float]) -> np.ndarray:
+        point = _scaled_point(leaves, chosen, 1 + tol.NUDGE)
+        factors = _factors(side, chosen, 1 + tol.NUDGE)
+        return joined(side.changed(point, factors=factors).at_point)
 
     unchanged = nudged([])
     return {c for c in small if np.array_equal(nudged([c]), unchanged, equal_nan=True)}

@@ -12,6 +12,7 @@ from chainrax.check._numeric import tolerances as tol
 from chainrax.check._numeric.claims import Claims, Direction
 from chainrax.check._numeric.differences import Differences, Estimate, Ladder
 from chainrax.check._numeric.float64.function import InFloat64
+from chainrax.check._numeric.trend import Trend, find_trend
 from chainrax.check._problem import FloatLeaf
 from chainrax.check._report import Curve
 from chainrax.check._vectors import Arrays, epsilon, joined
@@ -35,7 +36,6 @@ class Comparison:
         is_sharp: Whether the slack is so small that no other step need be tried.
         noise: How much the claim changes one rounding away.
         fits_coarse_steps: Whether a precise window of coarser steps gives the claim.
-        fits_staircase: The same for a rough window, in what may be a solver.
     """
 
     direction: Direction
@@ -48,7 +48,11 @@ class Comparison:
     is_sharp: bool
     noise: np.ndarray
     fits_coarse_steps: np.ndarray
-    fits_staircase: np.ndarray
+    differences: Differences
+
+    @functools.cached_property
+    def trend(self) -> Trend | None:
+        return find_trend(self.differences, self.ladder)
 
     @property
     def gap(self) -> np.ndarray:
@@ -92,7 +96,7 @@ class Comparer:
         self.loops = function.traits.loops or claims.rule.traits.loops
         traits = function.traits
         # Rounding makes stairs on purpose: a rule that ignores them is a surrogate.
-        self._may_bisect = not traits.operations & {"round", "floor", "ceil"} and bool(
+        self.may_bisect = not traits.operations & {"round", "floor", "ceil"} and bool(
             traits.opaque
             or traits.comparisons >= tol.UNROLLED_SOLVER
             or (traits.comparisons and traits.operations & {"while", "scan"})
@@ -132,7 +136,8 @@ class Comparer:
     ) -> Comparison:
         """A comparison with the given steps, or the whole ladder."""
         steps = ladder.steps() if steps is None else steps
-        estimate = self.differences(direction).estimate(steps, ladder)
+        differences = self.differences(direction)
+        estimate = differences.estimate(steps, ladder)
         claim, noise = self.claims.slope(direction)
         rtol = self.rtol(direction.leaf)
         claimed = np.abs(np.nan_to_num(claim, posinf=0, neginf=0))
@@ -153,7 +158,6 @@ class Comparer:
         limit = tol.COARSE_WINDOW_SOLVER if may_solve else tol.COARSE_WINDOW
         fits = least <= limit * claimed
         estimate.trouble[fits], slack[fits] = "", np.minimum(slack, least)[fits]
-        stairs = self._may_bisect & (least <= tol.STAIRCASE * claimed)
         return Comparison(
             direction,
             ladder,
@@ -165,7 +169,7 @@ class Comparer:
             is_sharp,
             noise,
             fits,
-            stairs,
+            differences,
         )
 
     @functools.cached_property
@@ -198,7 +202,7 @@ class Comparer:
     def curve(self, comparison: Comparison) -> Curve:
         """How far plain central differences are from the claim, at each step."""
         direction, steps = comparison.direction, comparison.ladder.steps()
-        ups, downs, *_ = self.differences(direction).sample(steps)
+        ups, downs, *_ = comparison.differences.sample(steps)
         errors = np.abs((ups - downs)[:, 0] / (2 * steps) - comparison.claim[0])
         errors, steps = (
             errors / (comparison.size[0] or 1),
@@ -253,17 +257,50 @@ def first_objection(
         for row in range(len(slope)):
             scales = _Scales(slope[row], noise[row], largest_change / c.ladder.unit)
             reason = _reason(comparer, c, row, scales)
-            if reason == "mismatch" and c.fits_staircase[row]:
-                reason = "staircase"
-            if reason == "mismatch" or (reason and row == 0):
-                found.append((Objection(reason, c, row), scales))
+            found.append((Objection(reason, c, row), scales))
 
     def rank(x: Objection) -> tuple[bool, bool, int, float]:
         gap = np.nan_to_num(abs(x.comparison.gap[x.row]))
         return x.reason != "mismatch", x.element is None, x.row, -gap
 
     found.sort(key=lambda pair: rank(pair[0]))
-    return next((x for x, s in found if not _is_rounded_constant(comparer, x, s)), None)
+    doubt = None
+    for x, scales in found:
+        if x.reason == "mismatch" and _is_rounded_constant(comparer, x, scales):
+            continue
+        if (x := _by_trend(comparer, x, scales)).reason == "mismatch":
+            return x
+        if doubt is None and (x.reason == "staircase" or (x.reason and x.row == 0)):
+            doubt = x
+    return doubt
+
+
+def _by_trend(comparer: Comparer, x: Objection, scales: _Scales) -> Objection:
+    """Judge a wide gap again, if the function is a staircase.
+
+    The stairs can make a right rule look wrong, and their noise can hide a fault.
+    """
+    c, row = x.comparison, x.row
+    claim, rtol = c.claim[row], comparer.rtol(c.direction.leaf)
+    least_gap = max(tol.TREND_GAP, rtol) * max(c.size[row], scales.leaf) + comparer.atol
+    if not (
+        comparer.may_bisect
+        and c.estimate.trouble[row] in ("", "flat")
+        and not c.fits_coarse_steps[row]
+        and tol.CLEAR * scales.noise < abs(claim) < np.inf
+        and abs(c.gap[row]) > least_gap
+        and (trend := c.trend)
+    ):
+        return x
+    slope, slack = trend.value[row], tol.SAFETY * trend.error[row]
+    if abs(claim - slope) > slack + least_gap:
+        c.estimate.value[row], c.slack[row] = slope, slack
+        return x._replace(reason="mismatch")
+    if not x.reason or slack > tol.STAIRCASE * abs(claim):
+        return x
+    c.estimate.value[row] = slope
+    is_known = slack <= max(tol.COARSE_WINDOW_SOLVER, rtol) * abs(claim)
+    return x._replace(reason="" if is_known else "staircase")
 
 
 def _is_rounded_constant(comparer: Comparer, x: Objection, scales: _Scales) -> bool:
@@ -279,7 +316,7 @@ def _is_rounded_constant(comparer: Comparer, x: Objection, scales: _Scales) -> b
     if min(abs(estimate.value[row]), abs(comparison.claim[row])) < tol.BLURRED * gap:
         context = max(context, of_value)
     is_small = gap <= min(tol.CONSTANT_ROUNDINGS * eps, 2 * tol.BLURRED) * context
-    if x.reason != "mismatch" or eps == tol.DOUBLE or not is_small:
+    if eps == tol.DOUBLE or not is_small:
         return False
     allowed = tol.SAFETY * comparer.rounding_of_constants(comparison)[row]
     return bool(comparison.agrees(allowed)[row])

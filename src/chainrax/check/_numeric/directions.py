@@ -7,6 +7,7 @@ import numpy as np
 from chainrax.check._numeric import tolerances as tol
 from chainrax.check._numeric.claims import Direction
 from chainrax.check._numeric.compare import Comparer, Comparison, Objection, agree
+from chainrax.check._numeric.differences import Estimate
 from chainrax.check._problem import FloatLeaf
 from chainrax.check._vectors import Vectors
 
@@ -53,8 +54,8 @@ class LeafProbe:
                 is_known = result.agrees().all() or confirmed >= tol.CONFIRMATIONS
                 if not (result.is_sharp and is_known):
                     result = comparer.compare(direction, ladder)
-                    is_fault = not (result.agrees() | result.fits_staircase).all()
-                    confirmed += result.is_sharp and is_fault
+                    is_fault = result.is_sharp and not result.agrees().all()
+                    confirmed += is_fault and not (comparer.may_bisect and result.trend)
                 comparisons.append(result)
         return comparisons
 
@@ -132,15 +133,19 @@ class LeafProbe:
         tied = self.leaf.values == self.leaf.values[element]
         if tied.sum() < 3 or self.comparer.function.traits.loops:
             return False
-        u, v = rng.normal(size=(2, tied.size)) * tied
-        a, b, both = (self.measure(x).estimate for x in (u, v, u + v))
-        size = abs(a.value[row]) + abs(b.value[row])
-        # At a kink the error is that of either side, and their mean is known better.
-        slack = sum(
-            tol.SAFETY * x.error[row] for x in (a, b, both) if x.trouble[row] != "kink"
-        )
-        total = a.value[row] + b.value[row]
-        return not agree(total, both.value[row], slack, tol.BLURRED * size)
+        return not _add_up(self._along_two_and_their_sum(tied, rng), row)
+
+    def has_derivative(self, rng: np.random.Generator) -> bool:
+        """Whether the function is smooth in all elements together, not only in each."""
+        estimates = self._along_two_and_their_sum(self._movable, rng)
+        is_smooth = all(x.trouble[0] in ("", "flat") for x in estimates)
+        return is_smooth and _add_up(estimates, 0)
+
+    def _along_two_and_their_sum(
+        self, moved: np.ndarray, rng: np.random.Generator
+    ) -> list[Estimate]:
+        u, v = rng.normal(size=(2, moved.size)) * moved
+        return [self.measure(x).estimate for x in (u, v, u + v)]
 
     def slack_per_element(self) -> float:
         """How well finite differences know one element of this leaf's gradient."""
@@ -148,3 +153,12 @@ class LeafProbe:
             c.slack[0] / np.linalg.norm(c.direction.values) for c in self.comparisons
         ]
         return max(filter(np.isfinite, each), default=0.0)
+
+
+def _add_up(estimates: Sequence[Estimate], row: int) -> bool:
+    """Whether the first two slopes sum to the third."""
+    a, b, both = (x.value[row] for x in estimates)
+    # At a kink the error is that of either side, and their mean is known better.
+    errors = sum(x.error[row] for x in estimates if x.trouble[row] != "kink")
+    size = abs(a) + abs(b)
+    return bool(agree(a + b, both, tol.SAFETY * errors, tol.BLURRED * size))

@@ -97,11 +97,11 @@ class InFloat64:
         other.at_point = other(other.point)
         return other
 
-    def changed(self, **changes: Any) -> "InFloat64":
-        """The function with some fields of `Changes` set."""
+    def changed(self, point: Vectors | None = None, **changes: Any) -> "InFloat64":
+        """The function with some fields of `Changes` set, here or at another point."""
         other = copy.copy(self)
         other.changes = (self.changes or self.traits.no_changes())._replace(**changes)
-        return other.at(self.point)
+        return other.at(point or self.point)
 
     def autodiff(self, tangents: Vectors) -> Vectors | None:
         """The derivative of the body without its rules, or None if it has none."""
