@@ -76,3 +76,24 @@ def test_random_draws_and_branches_on_the_dtype_stay_as_traced():
         return jax.random.normal(jax.random.key(0), (2,)) + jnp.finfo(x.dtype).bits
 
     np.testing.assert_allclose(widened(f)([X])[0], f(jnp.asarray(X)), rtol=1e-6)
+
+
+def test_a_callback_that_raises_ends_the_evaluation():
+    calls = []
+
+    def fail(index):
+        raise ValueError(index)
+
+    def go_on(index):
+        calls.append(index)
+        return index
+
+    def error(index):
+        return jax.pure_callback(go_on, index, jax.pure_callback(fail, index, index))
+
+    function = widened(
+        lambda x: x[lax.cond(x[0] < 0, error, lambda n: n, jnp.int32(1))]
+    )
+    assert np.isnan(function([-X])[0]).all()
+    assert not calls
+    assert function([X])[0] == X[1]

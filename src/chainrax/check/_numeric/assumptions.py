@@ -5,7 +5,7 @@ fault that is still there afterwards stays a fault.
 """
 
 import dataclasses
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ from chainrax.check._numeric.derivatives import Setup, compare_leaves, widen
 from chainrax.check._numeric.float64.function import InFloat64
 from chainrax.check._problem import FloatLeaf
 from chainrax.check._report import Finding, number
-from chainrax.check._vectors import Vectors, epsilon, joined
+from chainrax.check._vectors import epsilon, joined
 from chainrax.rules import Symmetric
 
 _DOUBTFUL = ("mismatch", "nonlinear", "staircase")
@@ -163,13 +163,17 @@ def _with_tight_solver(setup: Setup) -> Experiment | None:
     tolerances = [step_sizes | _thresholds(side, leaves) for side in sides]
     if not any(tolerances):
         return None
-    # Both must stay at one point, so an argument counts only if both agree on it.
-    arguments = tolerances[0] & tolerances[1]
+    is_rounded = step_sizes and setup.function.traits.constants_eps > tol.DOUBLE
+    tightest = tol.TIGHTEST_STEP_NARROW if is_rounded else tol.TIGHTEST
     for factor in tol.TIGHTENINGS:
-        point = _scaled_point(leaves, arguments, factor)
+        factors = [
+            {c: min(max(factor, tightest / c), 1) for c in each} for each in tolerances
+        ]
+        # Both must stay at one point, so an argument counts only if both agree on it.
+        arguments = dict(factors[0].items() & factors[1].items())
         function, rule = (
-            side.changed(point, factors=_factors(side, constants, factor))
-            for side, constants in zip(sides, tolerances, strict=True)
+            _scaled(side, leaves, constants, arguments)
+            for side, constants in zip(sides, factors, strict=True)
         )
         before, after = (
             np.nan_to_num(joined([*a.at_point, *b.at_point]), posinf=np.pi, nan=np.inf)
@@ -182,7 +186,8 @@ def _with_tight_solver(setup: Setup) -> Experiment | None:
     left = tol.SOLVER_ERROR * factor * max(set.union(*tolerances))
     usual = tol.default_rtol(max(epsilon(x.dtype) for x in leaves), loops=True)
     rtol = max(min(left, tol.SOLVER_ERROR_LIMIT), usual, setup.options.rtol or 0)
-    problem, options = setup.problem.at(point), setup.options._replace(rtol=rtol)
+    problem = setup.problem.at(function.point)
+    options = setup.options._replace(rtol=rtol)
     return Experiment(
         setup._replace(problem=problem, function=function, rule=rule, options=options),
         "solver",
@@ -191,23 +196,19 @@ def _with_tight_solver(setup: Setup) -> Experiment | None:
     )
 
 
-def _factor(number: complex, chosen: Collection[float], factor: float) -> float:
-    return max(factor, tol.TIGHTEST / number.real) if number in chosen else 1.0
-
-
-def _factors(side: InFloat64, chosen: Collection[float], factor: float) -> np.ndarray:
-    return np.array([_factor(c, chosen, factor) for c in side.traits.scalars])
-
-
-def _scaled_point(
-    leaves: Sequence[FloatLeaf], chosen: Collection[float], factor: float
-) -> Vectors:
-    return [
-        x.values * _factor(x.values.item(), chosen, factor)
-        if x.shape == ()
-        else x.values
+def _scaled(
+    side: InFloat64,
+    leaves: Sequence[FloatLeaf],
+    constants: Mapping[float, float],
+    arguments: Mapping[float, float],
+) -> InFloat64:
+    """The function with some of its scalars multiplied, each by the factor given."""
+    point = [
+        x.values * arguments.get(x.values.item(), 1) if x.shape == () else x.values
         for x in leaves
     ]
+    factors = np.array([constants.get(c, 1.0) for c in side.traits.scalars])
+    return side.changed(point, factors=factors)
 
 
 def _thresholds(side: InFloat64, leaves: Sequence[FloatLeaf]) -> set[float]:
@@ -219,9 +220,8 @@ def _thresholds(side: InFloat64, leaves: Sequence[FloatLeaf]) -> set[float]:
         return set()
 
     def nudged(chosen: list[float]) -> np.ndarray:
-        point = _scaled_point(leaves, chosen, 1 + tol.NUDGE)
-        factors = _factors(side, chosen, 1 + tol.NUDGE)
-        return joined(side.changed(point, factors=factors).at_point)
+        factors = dict.fromkeys(chosen, 1 + tol.NUDGE)
+        return joined(_scaled(side, leaves, factors, factors).at_point)
 
     unchanged = nudged([])
     return {c for c in small if np.array_equal(nudged([c]), unchanged, equal_nan=True)}

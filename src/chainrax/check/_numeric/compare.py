@@ -52,6 +52,10 @@ class Comparison:
 
     @functools.cached_property
     def trend(self) -> Trend | None:
+        """The overall slope of a staircase. It takes hundreds of evaluations."""
+        # The slope of a single stair is sharp, but nowhere near the overall one.
+        if self.is_sharp and np.all(np.abs(self.gap) < tol.STAIR_GAP * self.size):
+            return None
         return find_trend(self.differences, self.ladder)
 
     @property

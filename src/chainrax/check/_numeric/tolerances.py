@@ -45,6 +45,7 @@ COARSE_WINDOW = 1e-6  # A window this precise can overrule finer ones [naive_sof
 COARSE_WINDOW_SOLVER = 1e-3  # The same where a solver may be at work [bisection].
 STAIRCASE = 0.3  # The relative slack up to which stairs still show a trend.
 TREND_GAP = 2e-3  # A smaller relative gap is not worth the many samples of a trend.
+STAIR_GAP = 0.05  # The same where the slope is measured sharply [odeint].
 TREND_WIDTH = 0.4  # In units: as many stairs as can be had without nearing zero.
 TREND_SAMPLES = 32, 256  # To tell stairs from a curve, and to average them away.
 UNROLLED_SOLVER = 8  # So many comparisons may be a bisection written as a Python loop.
@@ -70,6 +71,7 @@ SAME_PRODUCT = 1e-5  # Two inner products this close are no coincidence.
 # Assumptions
 LOOSEST, TIGHTEST = 0.11, 1e-13  # The constants that can be a solver's tolerance.
 LOOSEST_STEP = 1.1e-3  # The same for an integrator, where they look like any other.
+TIGHTEST_STEP_NARROW = 1e-9  # Below this, a float32 tableau makes the steps tiny.
 NUDGE = 1e-6  # Changes a result through arithmetic, but hardly ever through a branch.
 TIGHTENINGS = 1e-5, 1e-2  # The second is for a solver that cannot reach the first.
 SOLVER_ERROR = 1e3  # In tolerances: what a tightened solver may leave in a derivative.

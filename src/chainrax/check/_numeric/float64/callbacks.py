@@ -48,17 +48,20 @@ class HostCall:
         arrays = [
             np.array(b).view(_wide(aval)).reshape(aval.shape) for b, aval in pairs
         ]
+        results = [
+            np.full(aval.shape, np.nan if is_inexact(aval) else 0)
+            for aval in self._outputs
+        ]
+        # Host code often raises for a step outside its domain. That would have ended
+        # the program, so later callbacks must not run: Equinox's asks for input.
         with jax.enable_x64(True), np.errstate(all="ignore"):
             try:
-                if self._takes_doubles is None:
-                    self._takes_doubles = self._try_doubles(arrays)
-                results = self._run(arrays, doubles=self._takes_doubles)
+                if not self._traits.has_raised:
+                    if self._takes_doubles is None:
+                        self._takes_doubles = self._try_doubles(arrays)
+                    results = self._run(arrays, doubles=self._takes_doubles)
             except Exception:
-                # Host code often raises for a step outside its domain.
-                results = [
-                    np.full(aval.shape, np.nan if is_inexact(aval) else 0)
-                    for aval in self._outputs
-                ]
+                self._traits.has_raised = True
         pairs = zip(results, self._outputs, strict=True)
         return [np.array(y, _wide(a)).reshape(-1).view(np.uint8) for y, a in pairs]
 

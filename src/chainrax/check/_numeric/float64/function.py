@@ -63,7 +63,8 @@ class InFloat64:
             self.at_point = self(self.point)
             # A loop that never ends in float64, or a callback that fails, gives NaN.
             has_nan = any(np.isnan(vector).any() for vector in self.at_point)
-            if not (has_nan and (self.traits.opaque or self.traits.loops)):
+            traits = self.traits
+            if not (has_nan and (traits.opaque or traits.has_raised or traits.loops)):
                 return
         self._call_directly(function, point)
 
@@ -87,8 +88,11 @@ class InFloat64:
         return [x.reshape(shape).astype(dtype, copy=False) for x, shape, dtype in parts]
 
     def __call__(self, vectors: Vectors) -> Vectors:
+        self.traits.has_raised = False
         with self._context():
-            return list(map(to_vector, self._run(self._shaped(vectors), self.changes)))
+            arrays = self._run(self._shaped(vectors), self.changes)
+        results = list(map(to_vector, arrays))
+        return [x * np.nan for x in results] if self.traits.has_raised else results
 
     def at(self, point: Vectors) -> "InFloat64":
         """The same function, with other values for its first inputs."""
@@ -107,6 +111,7 @@ class InFloat64:
         """The derivative of the body without its rules, or None if it has none."""
         if self._jvp is None or self.traits.opaque:
             return None
+        self.traits.has_raised = False
         try:
             with _doubles():
                 changes = self._jvp(self._shaped(self.point), self._shaped(tangents))

@@ -18,6 +18,7 @@ class Traits:
         constants_eps: The same for its constants, which were rounded when traced.
         narrowest: The narrowest type to which it casts a value down, if any.
         opaque: Whether it runs code that JAX cannot see.
+        has_raised: Whether such code raised in the latest evaluation.
         operations: The names of its primitives.
         comparisons: How often it compares floats.
         adapts_steps: Whether a while loop takes a power, as step size control does.
@@ -29,6 +30,7 @@ class Traits:
     constants_eps: float = DOUBLE
     narrowest: np.dtype | None = None
     opaque: bool = False
+    has_raised: bool = False
     operations: set[str] = dataclasses.field(default_factory=set)
     comparisons: int = 0
     adapts_steps: bool = False
