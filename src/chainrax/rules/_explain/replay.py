@@ -225,7 +225,7 @@ class Replay:
             else:
                 inside = dataclasses.replace(place, in_pullback=True)
                 nodes = self._run(jaxpr, inputs, inside)
-                return jax.tree.structure(shapes).unflatten(nodes)
+                return jax.tree.unflatten(jax.tree.structure(shapes), nodes)
         pulled, structure = jax.tree.flatten(pull(values))
         nodes = self.tape.record(
             place,
@@ -235,7 +235,7 @@ class Replay:
             is_closed=is_closed,
             derivative_of=call,
         )
-        return structure.unflatten(nodes)
+        return jax.tree.unflatten(structure, nodes)
 
 
 def _pull(
@@ -296,4 +296,4 @@ def _pull_unstack(arrays: Any, cotangents: Any, varying: Any) -> list[jax.Array]
 
 def _keep_finished(goes_on: jax.Array, pair: Sequence[jax.Array]) -> list[jax.Array]:
     axes = range(goes_on.ndim, pair[0].ndim)
-    return [jnp.where(jnp.expand_dims(goes_on, tuple(axes)), *pair)]
+    return [jnp.where(jnp.expand_dims(goes_on, tuple(axes)), pair[0], pair[1])]
