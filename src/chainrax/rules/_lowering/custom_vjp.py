@@ -8,7 +8,12 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jax.tree_util import Partial
 
-from chainrax._support.jax_internals import is_tracer, shares_residual_layout
+from chainrax._support.jax_internals import (
+    is_eager,
+    is_ref,
+    is_tracer,
+    shares_residual_layout,
+)
 from chainrax._support.leaves import Leaf
 from chainrax.rules._lowering.call import Call, Output, named
 from chainrax.rules._lowering.custom_jvp import as_custom_jvp
@@ -24,7 +29,9 @@ def as_custom_vjp(call: Call, rule: Rule, operands: list[jax.Array]) -> Output:
     derivatives is a jaxpr of its own. Such a JAX drops a `custom_jvp` in a second
     derivative through `scan`, and then meets the `custom_vjp` behind it.
     """
-    if not shares_residual_layout(operands):
+    # With symbolic zeros, a traced custom_vjp cannot keep a Ref among its residuals.
+    has_ref = not is_eager() and any(map(is_ref, operands))
+    if not (has_ref or shares_residual_layout(operands)):
         return _custom_vjp(call, rule, serves_all=False)(*operands)
     behind = _custom_vjp(call, rule, serves_all=True)
     primal = named(call.name, lambda *values: behind(*values))
