@@ -75,6 +75,7 @@ check_cxx_source_compiles("
   int main() { return __builtin_cpu_supports(\"avx2\"); }" CHAINRAX_X86)
 if(CHAINRAX_X86)
   add_instruction_set(avx2 -mavx2 -mfma)
+  target_sources(avx2 PRIVATE ${kernel}/fused.cc)
   target_compile_definitions(kernel PRIVATE CHAINRAX_X86)
 endif()
 

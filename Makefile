@@ -35,7 +35,7 @@ docs: $(VENV)/docs.done
 # The comparisons with PyTorch are skipped without it.
 torch: $(VENV)/torch.done
 
-bench: $(VENV)/chainrax.done
+bench: $(VENV)/chainrax.done $(VENV)/bench.done
 	for name in sampler interpolation training l2 rule_overhead checker; do \
 	  $(BIN)/python -m benchmarks.$$name $(ARGS) || exit; done
 

@@ -1,6 +1,7 @@
 """The kernel against XLA operations. `make sanitize` runs this file."""
 
 import functools
+import itertools
 import os
 import subprocess
 import sys
@@ -211,50 +212,81 @@ def test_a_malformed_call_raises():
         call().block_until_ready()
 
 
-BILINEAR = {
-    **{
-        f"{boundary}-{grid}-{extrapolate}": functools.partial(
-            interp.sample,
-            degree=1,
-            boundary=boundary,
-            grid=grid,
-            extrapolate=extrapolate,
-            fill=2.5,
+USUAL = [
+    *(
+        functools.partial(
+            interp.sample, prefilter=False, fill=2.5, extrapolate=mode, grid=grid
         )
-        for boundary, grid, extrapolate in [
-            ("line", "on_cell", "fill"),
-            ("flat", "on_cell", "flat"),
-            ("periodic", "on_cell", "fill"),
-            ("line", "on_grid", ["blend", "flat"]),
-        ]
-    },
-    **{
-        f"{padding}-{align}": functools.partial(
-            interp.grid_sample, padding_mode=padding, align_corners=align
+        for mode in ["fill", "blend", "flat", "periodic", "reflect"]
+        for grid in ["on_cell", "on_grid"]
+    ),
+    *(
+        functools.partial(interp.grid_sample, padding_mode=mode, align_corners=align)
+        for mode in ["zeros", "border", "reflection"]
+        for align in [False, True]
+    ),
+]
+TORCH_MODES = {0: "nearest", 1: "bilinear", 3: "bicubic"}
+# kernel/fused.cc has a loop for each rank, degree and number of channels.
+SHAPES = list(itertools.product([2, 3], range(6), [1, 2, 3, 4, 6, 13]))
+
+
+def with_forward_mode(function, *args, spoil):
+    moved = jax.jit(lambda *args: jax.jvp(function, args, tuple(map(wave, args)))[1])
+    return *with_gradients(function, *args, spoil=spoil), moved(*args)
+
+
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(seed, marks=[pytest.mark.slow] * (seed % 5 != 0))
+        for seed in range(max(len(SHAPES), CASES))
+    ],
+)
+def test_the_fused_loops(seed, x64):
+    """Float32 at one degree, with blocks of points inside, outside and not finite."""
+    rng = np.random.default_rng([seed, 3])
+    rank, degree, channels = SHAPES[seed % len(SHAPES)]
+    has_mode = degree in TORCH_MODES and (rank, degree) != (3, 3)
+    sample = USUAL[rng.integers(len(USUAL) if has_mode else 10)]
+    sizes = rng.choice([degree + 1, 9, 17], rank)
+    images = rng.standard_normal((2, *sizes, channels), np.float32)
+    # Eighths hit knots, ties and ends exactly.
+    coords = np.float32(rng.integers(-24, 8 * sizes + 17, (2, 389, rank)) / 8)
+    coords[:, :128] = np.clip(coords[:, :128], 0, sizes - 1)
+    coords[0, 200, 0] = rng.choice(HOSTILE[:3])
+    if sample.func is interp.grid_sample:
+        options = {"mode": TORCH_MODES[degree]}
+        coords = coords.reshape(2, *[1] * (rank - 1), -1, rank) / 4 - 1
+    else:
+        ends = ["reflect"] if degree > 3 else ["reflect", "line", "flat"]
+        options = {"degree": degree, "boundary": str(rng.choice(ends))}
+    spoil = np.zeros((*coords.shape[:-1], channels), np.float32)
+    sprinkled(rng, images[1]), sprinkled(rng, spoil[1])
+
+    def function(images, coords, backend):
+        if backend == "xla" and seed % 7:
+            # These take the kernel's general loops, and compile far sooner.
+            coords, backend = coords.astype(np.float64), "native"
+        return sample(images, coords, backend=backend, **options)
+
+    assert_backends_agree(
+        function, images, coords, derive=with_forward_mode, spoil=spoil
+    )
+
+
+@pytest.mark.parametrize(
+    ("shape", "degree"), [((300, 270, 3), 1), ((130, 90, 9), 3), ((60, 40, 30, 1), 2)]
+)
+def test_threads_share_one_image_under_a_warp(shape, degree):
+    rng, rank = np.random.default_rng(0), len(shape) - 1
+    images = rng.standard_normal((1, *shape), np.float32)
+    warp = 1.1 * np.eye(rank) + 0.03 * rng.standard_normal((rank, rank))
+    coords = np.float32(np.moveaxis(np.indices(shape[:-1]), 0, -1) @ warp - 4)[None]
+
+    def function(x, c, backend):
+        return interp.sample(
+            x, c, degree, prefilter=False, extrapolate="flat", backend=backend
         )
-        for padding, align in [("zeros", False), ("zeros", True), ("border", False)]
-    },
-}
 
-
-@pytest.mark.parametrize("name", BILINEAR)
-def test_degree_one_on_one_channel(name):
-    """For each set of gradients."""
-    rng = np.random.default_rng(0)
-    images = [
-        rng.standard_normal((2, *size, 1), np.float32) for size in [(8, 4), (1, 2)]
-    ]
-    coords = np.float32(rng.integers(-12, 13, (2, 301, 2)) / 8)
-    coords *= 6 if "on_" in name else 1
-    coords[:, ::13, 0] = rng.choice(HOSTILE, (2, 24))
-
-    def function(image, tiny, coords, backend):
-        sample = functools.partial(BILINEAR[name], backend=backend)
-        stop = jax.lax.stop_gradient
-        return (
-            sample(image, coords)
-            + sample(stop(image), -coords)
-            + sample(tiny, stop(coords))
-        )
-
-    assert_backends_agree(function, *images, coords)
+    assert_backends_agree(function, images, coords)

@@ -14,9 +14,9 @@ class Pieces(NamedTuple):
     Attributes:
         wraps: Whether a window at an end goes on at the other, and so has no piece.
         first_inner: The first anchor whose window lies within the data.
-        last_inner: The last such anchor.
-        table: `table[piece, tap, power]`. Piece 0 serves all inner anchors; the
-            other anchors follow in ascending order.
+        last_inner: The last such anchor. If there is none, both lie past the anchors.
+        table: `table[piece, tap, power]`. An anchor's piece is its signed distance from
+            the inner ones. The length is a power of two, so that low bits index it.
     """
 
     wraps: bool
@@ -31,13 +31,14 @@ def pieces(axis: Axis) -> Pieces:
     wraps = axis.ends == "periodic" and axis.size > width
     first, last = max(axis.lead, low), min(axis.size - width + axis.lead, high)
     if last < first:
-        first, last = high + 1, high
+        first = last = high + 1
 
     basis = polynomials(axis.basis)
-    outer = [*range(low, first), *range(last + 1, high + 1)]
-    table = np.zeros((1 + len(outer), width, width))
+    outer = {a: a - first for a in range(low, first)}
+    outer |= {a: a - last for a in range(last + 1, high + 1)}
+    table = np.zeros((1 << len(outer).bit_length(), width, width))
     table[0] = basis
-    for piece, anchor in enumerate([] if wraps else outer, start=1):
+    for anchor, piece in [] if wraps else outer.items():
         start = min(max(anchor - axis.lead, 0), max(axis.size - width, 0))
         for index, weight in enumerate(basis, start=anchor - axis.lead):
             for source, factor in coefficient(axis.ends, axis.size, index).items():

@@ -5,9 +5,9 @@
 #include "kernel.h"
 #include "simd.h"
 
-namespace {
+namespace chainrax::CHAINRAX_ISA {
 
-using namespace chainrax;
+constexpr int kFewChannels = 4;
 
 template <class T>
 using Column = T[kBlock];
@@ -49,6 +49,9 @@ struct alignas(64) Block {
 struct Window {
   int planes, rows, taps, channels;
   int64_t plane_stride, row_stride;
+  // To just below the window, where a warp that is roughly upright reads next. Its
+  // slanting path defeats the CPU's own prefetching.
+  int64_t ahead;
 
   template <class T>
   explicit Window(const Plan<T>& plan)
@@ -57,7 +60,9 @@ struct Window {
         taps(plan.axes[kTap].span),
         channels(plan.channels),
         plane_stride(plan.axes[kPlane].stride),
-        row_stride(plan.axes[kRow].stride) {}
+        row_stride(plan.axes[kRow].stride),
+        ahead(int64_t{plan.axes[plan.band_axis].span} *
+              plan.axes[plan.band_axis].stride) {}
 };
 
 // The planes and rows of a window that lie in a band.
@@ -77,6 +82,17 @@ struct Band {
   }
 };
 
+}  // namespace chainrax::CHAINRAX_ISA
+
+namespace {
+
+using namespace chainrax;
+using namespace chainrax::CHAINRAX_ISA;
+
+// Neighbours' rows overlap in part, and a load that straddles a recent store stalls.
+// So a scatter of rows takes every eighth point in turn.
+constexpr int kStride = 8;
+
 // Calls `body` with `width`, as a constant if it is small enough to vectorise.
 template <class Body>
 CHAINRAX_INLINE void WithWidth(int width, Body body) {
@@ -88,7 +104,16 @@ template <class T>
 CHAINRAX_OUTLINE void Unpack(const T* __restrict rows, int width, int count, int padded,
                              Column<T>* __restrict columns) {
   WithWidth(width, [&](auto width) CHAINRAX_LAMBDA {
-    for (int64_t p = 0; p < count; ++p) {
+    int64_t p = 0;
+#ifdef __AVX2__
+    if constexpr (std::is_same_v<T, float> && !std::is_same_v<decltype(width), int>) {
+      for (Vector<T> parts[width]; p + kLanes<T> <= count; p += kLanes<T>) {
+        ReadRows<width>(rows + p * width, parts);
+        for (int k = 0; k < width; ++k) Store(columns[k] + p, parts[k]);
+      }
+    }
+#endif
+    for (; p < count; ++p) {
       for (int k = 0; k < width; ++k) columns[k][p] = rows[p * width + k];
     }
   });
@@ -101,7 +126,16 @@ template <class T>
 CHAINRAX_OUTLINE void Pack(const Column<T>* __restrict columns, int width, int count,
                            T* __restrict rows) {
   WithWidth(width, [&](auto width) CHAINRAX_LAMBDA {
-    for (int64_t p = 0; p < count; ++p) {
+    int64_t p = 0;
+#ifdef __AVX2__
+    if constexpr (std::is_same_v<T, float> && !std::is_same_v<decltype(width), int>) {
+      for (Vector<T> parts[width]; p + kLanes<T> <= count; p += kLanes<T>) {
+        for (int k = 0; k < width; ++k) parts[k] = Load(columns[k] + p);
+        WriteRows<width>(parts, rows + p * width);
+      }
+    }
+#endif
+    for (; p < count; ++p) {
       for (int k = 0; k < width; ++k) rows[p * width + k] = columns[k][p];
     }
   });

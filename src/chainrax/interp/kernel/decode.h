@@ -13,7 +13,7 @@ template <class T>
 class Decoded {
  public:
   explicit Decoded(const double* numbers) : next_(numbers) {
-    Read(batch, plan.channels, plan.columns, has_weights, has_fill);
+    Read(batch, plan.channels, plan.columns, plan.has_weights, has_fill);
     for (Axis<T>& axis : plan.axes) axis.orders = 0;
     plan.summed = ReadTerms(summed_);
     plan.probed = ReadTerms(probed_);
@@ -28,7 +28,7 @@ class Decoded {
 
   Plan<T> plan;
   int batch;  // The number of batch axes.
-  bool has_weights, has_fill;
+  bool has_fill;
 
  private:
   template <class... Fields>
@@ -61,7 +61,7 @@ class Decoded {
       for (int k = 0; k < ghost->count; ++k) Read(ghost->sources[k], ghost->factors[k]);
     }
     for (int order = 0; order < a.width; ++order) {
-      if (a.orders >> order & 1) Differentiate(a, order);
+      if (order == 0 || a.orders >> order & 1) Differentiate(a, order);
     }
     next_ += a.width * a.width * a.pieces;
   }
@@ -75,7 +75,7 @@ class Decoded {
         const double* given = next_ + (tap * axis.width + power) * axis.pieces;
         T* row = axis.table[order][tap][power - order];
         for (int k = 0; k < kMaxPieces; ++k) {
-          row[k] = k < axis.pieces ? factor * given[k] : 0;
+          row[k] = factor * given[k & (axis.pieces - 1)];
         }
       }
     }

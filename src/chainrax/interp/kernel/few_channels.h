@@ -7,7 +7,6 @@
 
 namespace {
 
-constexpr int kFewChannels = 4;
 constexpr int kLongestRow = kMaxWidth * kFewChannels;
 constexpr int kMostSums = 3;  // Of the rows, at once: more would not fit the registers.
 
@@ -142,14 +141,14 @@ CHAINRAX_OUTLINE void ProbeFew(const Plan<T>& plan, const Block<T>& block,
            });
 }
 
-// Scatters one term of the points in `visits`, for windows of W rows of W taps.
+// Scatters one term of the points in `visits`, for windows of W rows of W taps. Without
+// `visits` all windows are cubes within the band, and what is left out adds zeros.
 template <int W, int C, bool IsVolume, class T>
 CHAINRAX_OUTLINE void ScatterSquares(const Window window,
                                      const Block<T>& __restrict block, const Term& term,
                                      const Column<T>* __restrict values,
                                      const T* __restrict weights, const uint8_t* visits,
                                      int count, const Band band, T* __restrict sums) {
-  using Row = Run<T, W * C>;
   constexpr int kPitch = InStrips<T>(W * C);
   const Column<T>* by_tap = block.Weights(term, kTap);
   alignas(64) T rows[kBlock][kPitch];
@@ -157,9 +156,14 @@ CHAINRAX_OUTLINE void ScatterSquares(const Window window,
     Vector<T> shares[C];
     CHAINRAX_UNROLL
     for (int c = 0; c < C; ++c) {
-      shares[c] =
-          weights ? Load(values[c] + p) * Load(weights + p) : Load(values[c] + p);
+      shares[c] = block.IsFilled(p) ? Vector<T>{} : Load(values[c] + p);
+      if (!weights) continue;
+      const Vector<T> weight = Load(weights + p);
+      shares[c] = weight == 0 ? Vector<T>{} : shares[c] * weight;
     }
+    __builtin_prefetch(sums + window.ahead + block.offset[p]);
+    if (C > 1)
+      __builtin_prefetch(sums + window.ahead + block.offset[p + kLanes<T> / 2]);
     CHAINRAX_UNROLL
     for (int first = 0; first < kPitch; first += kStrip<T>) {
       Strips<T> strips = {};
@@ -174,29 +178,41 @@ CHAINRAX_OUTLINE void ScatterSquares(const Window window,
 
   const Column<T>*by_plane = block.Weights(term, kPlane),
         *by_row = block.Weights(term, kRow);
+  const auto add = [&](auto zeros, int64_t p, const Part part) CHAINRAX_LAMBDA {
+    using Row = decltype(zeros);
+    const Row row = Row::At(rows[p]);
+    T* const corner = sums + block.offset[p];
+    for (int z = part.first_plane; z < (IsVolume ? part.end_plane : 1); ++z) {
+      const Row share = IsVolume ? row * by_plane[z][p] : row;
+      for (int y = part.first_row; y < part.end_row; ++y) {
+        T* const target = corner + z * window.plane_stride + y * window.row_stride;
+        (Row::At(target) + share * by_row[y][p]).Write(target);
+      }
+    }
+  };
+  const auto add_all = [&](auto zeros) CHAINRAX_LAMBDA {
+    for (int first = 0; first < kStride; ++first) {
+      for (int64_t p = first; p < count; p += kStride) add(zeros, p, {0, W, 0, W});
+    }
+  };
   const int* starts = block.places[IsVolume ? kPlane : kRow].start;
-  const int last_start = band.end - (IsVolume ? window.planes : W);
+  const Run<T, W * C> exact = {};
+  if (!visits) {
+    if constexpr (W * C > 2 && W * C < kPitch && kPitch <= kLanes<T>) {
+      // A row with its padding is one store in place of two, if the band has room.
+      int last = 0;
+      for (int p = 0; p < block.padded; ++p) last = Max(last, starts[p]);
+      if (last + W < band.end) return add_all(Run<T, kPitch>());
+    }
+    return add_all(exact);
+  }
   for (int visit = 0; visit < count; ++visit) {
     const int64_t p = visits[visit];
-    const Row row = Row::At(rows[p]);
-    const auto add = [&](const Part part) CHAINRAX_LAMBDA {
-      for (int z = part.first_plane; z < (IsVolume ? part.end_plane : 1); ++z) {
-        const Row share = IsVolume ? row * by_plane[z][p] : row;
-        T* const plane = sums + block.offset[p] + z * window.plane_stride;
-        for (int y = part.first_row; y < part.end_row; ++y) {
-          T* const target = plane + y * window.row_stride;
-          (Row::At(target) + share * by_row[y][p]).Write(target);
-        }
-      }
-    };
-    if constexpr (IsVolume) {
-      const Part part = band.Of(window, starts[p]);
-      add({part.first_plane, part.end_plane, 0, W});
-    } else if (__builtin_expect(starts[p] >= band.begin && starts[p] <= last_start,
-                                1)) {
-      add({0, 1, 0, W});
+    const Part part = band.Of(window, starts[p]);
+    if (IsVolume || part.end_row - part.first_row == W) {
+      add(exact, p, {IsVolume ? part.first_plane : 0, part.end_plane, 0, W});
     } else {
-      add(band.Of(window, starts[p]));
+      add(exact, p, part);
     }
   }
 }

@@ -95,7 +95,7 @@ class Call {
     read(coords_, true);
     read(data_, gathers ? plan_.summed.count : plan_.probed.count);
     read(values_, !gathers);
-    read(weights_, decoded_.has_weights);
+    read(weights_, plan_.has_weights);
     read(fill_, decoded_.has_fill);
     write(gathered_, gathers);
     write(sums_, !gathers && plan_.summed.count);

@@ -41,7 +41,7 @@ struct Axis {
   unsigned orders;              // A bit for each derivative that some term needs.
   Ghost<T> ghosts[kMaxGhosts];  // Those before the start, then those after the end.
   alignas(64) T table[kMaxWidth][kMaxWidth][kMaxWidth][kMaxPieces];
-  // That is [order][tap][power][piece].
+  // That is [order][tap][power][piece]. Piece -1 is the last.
 };
 
 // A partial derivative of the spline.
@@ -61,6 +61,7 @@ struct Plan {
   AxisName band_axis;               // Threads divide an image along it.
   Terms summed;                     // What is gathered or scattered, with weights.
   Terms probed;                     // What `slopes` holds.
+  bool has_weights;                 // If not, they are ones.
   Axis<T> axes[kAxes];
 };
 

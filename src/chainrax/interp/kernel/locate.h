@@ -89,11 +89,7 @@ CHAINRAX_OUTLINE void Locate(const Axis<T>& __restrict axis, const S* __restrict
     const Reals t = fraction + Convert<Reals>(index - anchor);
 
     const Ints start = Clamp(anchor - axis.lead, 0, axis.size - axis.span);
-    const Ints inner = Clamp(anchor, axis.first_inner, axis.last_inner);
-    const Ints piece = anchor < axis.first_inner ? anchor + (1 - axis.low)
-                       : anchor != inner
-                           ? anchor - inner + (axis.first_inner - axis.low)
-                           : Ints{};
+    const Ints piece = anchor - Clamp(anchor, axis.first_inner, axis.last_inner);
     Store(out.t + p, Convert<Vector<T, n>>(t));
     Store(out.sign + p, Convert<Vector<T, n>>(sign));
     Store(out.anchor + p, anchor);
@@ -148,7 +144,9 @@ CHAINRAX_OUTLINE void Weigh(const Axis<T>& __restrict axis, int order, int padde
       weigh([&](const T* row) CHAINRAX_LAMBDA {
         Reals picked = {};
         CHAINRAX_UNROLL
-        for (int k = 0; k < kLanes<T>; ++k) picked[k] = row[places.piece[p + k]];
+        for (int k = 0; k < kLanes<T>; ++k) {
+          picked[k] = row[places.piece[p + k] & (kMaxPieces - 1)];
+        }
         return picked;
       });
     }

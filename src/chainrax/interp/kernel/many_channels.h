@@ -103,6 +103,7 @@ CHAINRAX_OUTLINE void ScatterMany(const Window window, const Block<T>& __restric
     ForRuns<T>(window.channels, [&](auto zeros, int c) CHAINRAX_LAMBDA {
       using Pixel = decltype(zeros);
       const Pixel value = Pixel::At(values + p * window.channels + c);
+      __builtin_prefetch(sums + window.ahead + block.offset[p] + c);
       Pixel shares[W];
       CHAINRAX_UNROLL
       for (int x = 0; x < W; ++x) {

@@ -1,5 +1,6 @@
 // The sampler's loop over blocks of points. CHAINRAX_ISA names the build.
 #include "few_channels.h"
+#include "fused.h"
 #include "many_channels.h"
 #include "one_point.h"
 
@@ -21,41 +22,33 @@ class Sampler {
                    (window_.rows - 1) * window_.row_stride - InStrips<T>(row);
     has_few_channels_ = window_.channels <= kFewChannels && last_offset_ >= 0;
     if (!has_few_channels_) last_offset_ = plan.elements;
+    is_whole_ = band.begin == 0 && band.end == plan.axes[band.axis].size;
     for (int p = 0; p < kBlock; ++p) block_.weights[0][0][0][p] = 1;  // For no planes.
     for (int j = 0; j < plan.probed.count; ++j) {
+      reads_slopes_ |= !plan.probed.terms[j].vanishes;
       for (int p = 0; p < kBlock && plan.probed.terms[j].vanishes; ++p)
         slopes_[j][p] = 0;
     }
+    if (has_few_channels_ || window_.channels > kFewChannels) ChooseFused(plan, fused_);
   }
 
   // Returns false, having done little, if the block is left to other bands.
   template <class S>
-  bool Place(const S* coords, int count) {
+  bool Place(const S* coords, int count, bool gathers) {
     block_.count = count;
-    const int padded = block_.padded = (count + kLanes<T> - 1) / kLanes<T> * kLanes<T>;
-    alignas(64) Column<S> columns[kAxes];
-    Unpack(coords, plan_.columns, count, padded, columns);
-    for (int p = 0; p < kBlock; ++p) block_.state[p] = block_.offset[p] = 0;
-    const auto locate = [&](int k) {
-      const Axis<T>& axis = plan_.axes[k];
-      if (axis.column >= 0)
-        Locate(axis, columns[axis.column], block_.places[k], block_);
-    };
-    locate(band_.axis);
-    if (!OwnsBlock() && !ReachesBand()) return false;
-    for (int k = 0; k < kAxes; ++k) {
-      if (k != band_.axis) locate(k);
+    block_.padded = (count + kLanes<T> - 1) / kLanes<T> * kLanes<T>;
+    if constexpr (std::is_same_v<S, T>) {
+      if (fused_.place) {
+        if (!is_whole_ && fused_.misses(fused_, coords, count, band_)) return false;
+        const bool reads_strips =
+            gathers ? !fused_.gather : reads_slopes_ && !fused_.probe;
+        if (fused_.place(fused_, coords, block_) && !(reads_strips && Overreaches())) {
+          fused_coords_ = coords;
+          return ReachesBand();
+        }
+      }
     }
-    // The last strip of a row may reach past its window, but not past the image.
-    const int last_offset = last_offset_;
-    int states = 0;
-    for (int p = 0; p < padded; ++p) {
-      states |= block_.state[p] |= block_.offset[p] > last_offset ? kAlone : 0;
-      block_.offset[p] = Min(block_.offset[p], last_offset);
-    }
-    block_.states = states;
-    WeighAll(plan_, block_);
-    return true;
+    return PlaceInFull(coords);
   }
 
   // Of the bands that a block reaches, that of its first point finds its slopes.
@@ -76,7 +69,9 @@ class Sampler {
 
   void Gather(const T* data, const T* fill, T* out) {
     const int64_t channels = window_.channels;
-    if (has_few_channels_ && plan_.summed.count) {
+    if (fused_coords_ && fused_.gather) {
+      fused_.gather(fused_, block_, data, weights_, given_weights_, fill, out);
+    } else if (has_few_channels_ && plan_.summed.count) {
       GatherFew(plan_, block_, data, Weights(), fill, out);
     } else {
       WithConstant<kMaxWidth>(window_.taps, [&](auto taps) {
@@ -98,12 +93,19 @@ class Sampler {
     const int64_t channels = window_.channels;
     SingleOutNonFinite(values_, channels);
     if (given_weights_) SingleOutNonFinite(given_weights_, plan_.summed.count);
+    if (fused_coords_ && fused_.scatter && IsWithinBand()) {
+      return fused_.scatter(fused_, block_, values_, sums);
+    }
     const bool is_square = has_few_channels_ && window_.rows == window_.taps;
+    const bool visits_all = is_square && !(block_.states & kAlone) &&
+                            (band_.axis == kRow || window_.planes == window_.taps) &&
+                            IsWithinBand();
     for (int j = 0; j < plan_.summed.count; ++j) {
       const Term& term = plan_.summed.terms[j];
       const T* weights = given_weights_ ? weights_[j] : nullptr;
-      uint8_t visits[kBlock + 1];
-      const int count = ListVisits(weights, is_square ? kStride : 1, visits);
+      uint8_t list[kBlock + 1], *const visits = visits_all ? nullptr : list;
+      const int count = visits_all ? block_.count
+                                   : ListVisits(weights, is_square ? kStride : 1, list);
       if (!count) continue;
       WithConstant<kMaxWidth>(window_.taps, [&](auto taps) {
         constexpr int W = taps;
@@ -126,14 +128,18 @@ class Sampler {
 
   void Probe(const T* data, T* out) {
     const int64_t terms = plan_.probed.count;
-    if (has_few_channels_) {
-      ProbeFew(plan_, block_, data, by_channel_, slopes_);
+    if (fused_coords_ && fused_.probe) {
+      fused_.probe(fused_, block_, data, by_channel_, values_, nullptr, out);
     } else {
-      WithConstant<kMaxWidth>(window_.taps, [&](auto taps) {
-        ProbeMany<taps>(plan_, block_, data, values_, slopes_);
-      });
+      if (has_few_channels_) {
+        ProbeFew(plan_, block_, data, by_channel_, slopes_);
+      } else {
+        WithConstant<kMaxWidth>(window_.taps, [&](auto taps) {
+          ProbeMany<taps>(plan_, block_, data, values_, slopes_);
+        });
+      }
+      Pack(slopes_, terms, block_.count, out);
     }
-    Pack(slopes_, terms, block_.count, out);
     SingleOutNonFinite(out, terms);
     ForAlone([&](int64_t p) {
       ProbeOne(plan_, block_, p, data, values_ + p * window_.channels, out + p * terms);
@@ -141,9 +147,40 @@ class Sampler {
   }
 
  private:
-  // Neighbours' rows overlap in part, and a load that straddles a recent store stalls.
-  // So a scatter of rows takes every eighth point in turn.
-  static constexpr int kStride = 8;
+  // For any plan and any points, and with all that one_point.h needs.
+  template <class S>
+  CHAINRAX_OUTLINE bool PlaceInFull(const S* coords) {
+    fused_coords_ = nullptr;
+    const int padded = block_.padded;
+    alignas(64) Column<S> columns[kAxes];
+    Unpack(coords, plan_.columns, block_.count, padded, columns);
+    for (int p = 0; p < kBlock; ++p) block_.state[p] = block_.offset[p] = 0;
+    const auto locate = [&](int k) {
+      const Axis<T>& axis = plan_.axes[k];
+      if (axis.column >= 0)
+        Locate(axis, columns[axis.column], block_.places[k], block_);
+    };
+    locate(band_.axis);
+    if (!ReachesBand()) return false;
+    for (int k = 0; k < kAxes; ++k) {
+      if (k != band_.axis) locate(k);
+    }
+    const int last_offset = last_offset_;
+    int states = 0;
+    for (int p = 0; p < padded; ++p) {
+      states |= block_.state[p] |= block_.offset[p] > last_offset ? kAlone : 0;
+      block_.offset[p] = Min(block_.offset[p], last_offset);
+    }
+    block_.states = states;
+    WeighAll(plan_, block_);
+    return true;
+  }
+
+  bool Overreaches() const {
+    int most = 0;
+    for (int p = 0; p < block_.padded; ++p) most = Max(most, block_.offset[p]);
+    return most > last_offset_;
+  }
 
   const Column<T>* Weights() const { return given_weights_ ? weights_ : nullptr; }
 
@@ -151,7 +188,19 @@ class Sampler {
     return (start > band_.begin - plan_.axes[band_.axis].span) & (start < band_.end);
   }
 
+  bool IsWithinBand() const {
+    if (is_whole_) return true;
+    const int* starts = block_.places[band_.axis].start;
+    const int last_start = band_.end - plan_.axes[band_.axis].span;
+    int leaves = 0;
+    for (int p = 0; p < block_.padded; ++p) {
+      leaves |= (starts[p] < band_.begin) | (starts[p] > last_start);
+    }
+    return !leaves;
+  }
+
   bool ReachesBand() const {
+    if (OwnsBlock()) return true;
     const int* starts = block_.places[band_.axis].start;
     int reaches = 0;
     for (int p = 0; p < block_.padded; ++p) {
@@ -187,6 +236,7 @@ class Sampler {
   // Marks the points at an end that have a number in `rows` that is not finite.
   void SingleOutNonFinite(const T* rows, int64_t width) {
     if (!(block_.states & kFolded) || AreFinite(rows, block_.count * width)) return;
+    if (fused_coords_) PlaceInFull(fused_coords_);
     for (int p = 0; p < block_.count; ++p) {
       if (block_.state[p] == kFolded && !AreFinite(rows + p * width, width)) {
         block_.states |= block_.state[p] |= kAlone;
@@ -208,8 +258,11 @@ class Sampler {
   const Band band_;
   Column<T>*const weights_, *const slopes_;
   const T *values_, *given_weights_;
+  // The last strip of a row may reach past its window, but not past the image.
   int64_t last_offset_;
-  bool has_few_channels_;
+  bool has_few_channels_, is_whole_, reads_slopes_ = false;
+  Fused<T> fused_;
+  const T* fused_coords_ = nullptr;  // Those of the block, if `fused_` placed it.
 };
 
 }  // namespace
@@ -227,7 +280,7 @@ void Sample(const Plan<T>& plan, const Job<T, S>& job) {
       return rows ? rows + first * width : nullptr;
     };
     const int count = Min<int64_t>(job.points - first, kBlock);
-    if (!sampler.Place(at(job.coords, plan.columns), count)) continue;
+    if (!sampler.Place(at(job.coords, plan.columns), count, job.gathered)) continue;
     sampler.Read(at(job.values, plan.channels), at(job.weights, plan.summed.count));
     if (job.gathered)
       sampler.Gather(job.data, job.fill, at(job.gathered, plan.channels));

@@ -197,6 +197,60 @@ struct Strips {
   }
 };
 
+#ifdef __AVX2__
+// From eight rows of K floats to a vector for each column.
+template <int K>
+CHAINRAX_INLINE void ReadRows(const float* rows, Vector<float>* columns) {
+  // Each half of these holds a part of four rows.
+  const auto part = [&](int k) CHAINRAX_LAMBDA {
+    const __m256 low = _mm256_castps128_ps256(Load<float, 4>(rows + 4 * k));
+    return _mm256_insertf128_ps(low, Load<float, 4>(rows + 4 * (K + k)), 1);
+  };
+  if constexpr (K == 1) {
+    columns[0] = Load(rows);
+  } else if constexpr (K == 2) {
+    columns[0] = _mm256_shuffle_ps(part(0), part(1), _MM_SHUFFLE(2, 0, 2, 0));
+    columns[1] = _mm256_shuffle_ps(part(0), part(1), _MM_SHUFFLE(3, 1, 3, 1));
+  } else if constexpr (K == 3) {
+    const __m256 xy = _mm256_shuffle_ps(part(1), part(2), _MM_SHUFFLE(2, 1, 3, 2));
+    const __m256 yz = _mm256_shuffle_ps(part(0), part(1), _MM_SHUFFLE(1, 0, 2, 1));
+    columns[0] = _mm256_shuffle_ps(part(0), xy, _MM_SHUFFLE(2, 0, 3, 0));
+    columns[1] = _mm256_shuffle_ps(yz, xy, _MM_SHUFFLE(3, 1, 2, 0));
+    columns[2] = _mm256_shuffle_ps(yz, part(2), _MM_SHUFFLE(3, 0, 3, 1));
+  } else {
+    const auto strips =
+        Strips<float>::Gather([&](int k) CHAINRAX_LAMBDA { return rows + 4 * k; });
+    for (int k = 0; k < K; ++k) columns[k] = strips.parts[k];
+  }
+}
+
+// The inverse of `ReadRows`.
+template <int K>
+CHAINRAX_INLINE void WriteRows(const Vector<float>* columns, float* rows) {
+  const auto write = [&](int k, __m256 part) CHAINRAX_LAMBDA {
+    Store(rows + 4 * k, _mm256_castps256_ps128(part));
+    Store(rows + 4 * (K + k), _mm256_extractf128_ps(part, 1));
+  };
+  if constexpr (K == 1) {
+    Store(rows, columns[0]);
+  } else if constexpr (K == 2) {
+    write(0, _mm256_unpacklo_ps(columns[0], columns[1]));
+    write(1, _mm256_unpackhi_ps(columns[0], columns[1]));
+  } else if constexpr (K == 3) {
+    const __m256 x = columns[0], y = columns[1], z = columns[2];
+    const __m256 xy = _mm256_shuffle_ps(x, y, _MM_SHUFFLE(2, 0, 2, 0));
+    const __m256 yz = _mm256_shuffle_ps(y, z, _MM_SHUFFLE(3, 1, 3, 1));
+    const __m256 zx = _mm256_shuffle_ps(z, x, _MM_SHUFFLE(3, 1, 2, 0));
+    write(0, _mm256_shuffle_ps(xy, zx, _MM_SHUFFLE(2, 0, 2, 0)));
+    write(1, _mm256_shuffle_ps(yz, xy, _MM_SHUFFLE(3, 1, 2, 0)));
+    write(2, _mm256_shuffle_ps(zx, yz, _MM_SHUFFLE(3, 1, 3, 1)));
+  } else {
+    const Strips<float> strips = {columns[0], columns[1], columns[2], columns[3]};
+    strips.Scatter([&](int k) CHAINRAX_LAMBDA { return rows + 4 * k; });
+  }
+}
+#endif
+
 template <class T>
 constexpr int HeadSize(int length) {
   int size = kLanes<T>;

@@ -1,0 +1,514 @@
+// See fused.h. This file is built only for AVX2.
+#include "fused.h"
+
+#include <cfloat>
+
+namespace {
+
+using Floats = Vector<float>;
+using Ints = Mask<float>;
+using Loops = Fused<float>;
+constexpr int kPoints = kLanes<float>;
+constexpr Ints kLaneNumbers = {0, 1, 2, 3, 4, 5, 6, 7};
+constexpr int kMostOrders = 3;  // The value, and two derivatives.
+constexpr int kWidestRead = 4;
+
+CHAINRAX_INLINE Floats Unless(Ints mask, Floats value) {
+  return Floats(~mask & Ints(value));
+}
+
+// Asks for the next block's rows of K floats, since a block reads them in a burst.
+template <int K>
+CHAINRAX_INLINE void PrefetchRows(const float* rows, int64_t p) {
+  __builtin_prefetch(rows + (p + kBlock) * K);
+  if (K > 2) __builtin_prefetch(rows + (p + kBlock + kPoints / 2) * K);
+}
+
+// Between the order of the axes and that of the coordinates.
+template <int Rank>
+CHAINRAX_INLINE void Reorder(const Loops& loops, Floats (&values)[Rank]) {
+  if (!loops.is_reversed) return;
+  const Floats first = values[0];
+  values[0] = values[Rank - 1];
+  values[Rank - 1] = first;
+}
+
+// Each tap's weight and its derivatives. `pick` finds the points' pieces in a table.
+template <int W, int Orders, class Pick>
+CHAINRAX_INLINE void Weigh(const Axis<float>& axis, Floats t, Floats sign, Floats least,
+                           Pick pick, Column<float> (*weights)[kMaxWidth], int64_t p) {
+  CHAINRAX_UNROLL
+  for (int tap = 0; tap < W; ++tap) {
+    Floats series[W], scale = sign;
+    CHAINRAX_UNROLL
+    for (int k = 0; k < W; ++k) series[k] = pick(axis.table[0][tap][k]);
+    // Each round of Horner's scheme leaves one more term of Taylor's series at t.
+    CHAINRAX_UNROLL
+    for (int order = 0; order < Orders; ++order) {
+      CHAINRAX_UNROLL
+      for (int k = W - 2; k >= order; --k) series[k] += series[k + 1] * t;
+      if (order > 1) scale *= sign * float(order);
+      Store(weights[order][tap] + p, order   ? series[order] * scale
+                                     : W > 2 ? Max(series[0], least)
+                                             : series[0]);
+    }
+  }
+}
+
+// Wide windows are weighed in a pass of their own, where the branch resolves at once.
+template <int W, int Orders>
+CHAINRAX_OUTLINE void WeighAxis(const Axis<float>& __restrict axis, int padded,
+                                const Places<float>& __restrict places,
+                                Column<float> (*__restrict weights)[kMaxWidth]) {
+  const auto least = Broadcast<Floats>(axis.is_convex ? 0 : -__builtin_inff());
+  for (int64_t p = 0; p < padded; p += kPoints) {
+    const Ints piece = Load<int, kPoints>(places.piece + p);
+    const auto weigh = [&](auto pick) CHAINRAX_LAMBDA {
+      const Floats sign = Orders > 1 ? Load(places.sign + p) : Floats{};
+      Weigh<W, Orders>(axis, Load(places.t + p), sign, least, pick, weights, p);
+    };
+    if (Any(piece)) {
+      weigh([&](const float* row) CHAINRAX_LAMBDA { return LookUp(row, piece); });
+    } else {
+      weigh([](const float* row) CHAINRAX_LAMBDA { return Broadcast<Floats>(*row); });
+    }
+  }
+}
+
+// The coordinates of a block, with zeros to fill its last vector.
+CHAINRAX_OUTLINE const float* Padded(const float* coords, int length, int padded_length,
+                                     float* copy) {
+  __builtin_memcpy(copy, coords, length * sizeof(float));
+  __builtin_memset(copy + length, 0, (padded_length - length) * sizeof(float));
+  return copy;
+}
+
+template <int Rank, int W, int Orders>
+bool Place(const Loops& __restrict loops, const float* coords,
+           Block<float>& __restrict block) {
+  const Axis<float>* const __restrict axes = loops.plan->axes + (kAxes - Rank);
+  Places<float>* const places = block.places + (kAxes - Rank);
+  const auto weights = block.weights + (kAxes - kPlane - Rank);
+  const int padded = block.padded;
+  float copy[kBlock * Rank];
+  if (block.count < padded)
+    coords = Padded(coords, block.count * Rank, padded * Rank, copy);
+  const auto filled = Broadcast<Ints>(axes->extrapolation == kFill ? kFilled : 0);
+  const bool rounds_to_even = W == 1 && axes->rounds_to_even;
+  Ints any_outside = {}, any_piece = {};
+  Floats poison = {};
+  for (int64_t p = 0; p < padded; p += kPoints) {
+    PrefetchRows<Rank>(coords, p);
+    Floats point[Rank];
+    ReadRows<Rank>(coords + p * Rank, point);
+    Reorder(loops, point);
+    Ints offset = {}, is_outside = {};
+    CHAINRAX_UNROLL
+    for (int k = 0; k < Rank; ++k) {
+      const Ruler& ruler = loops.rulers[k];
+      const Floats given = (point[k] + ruler.shift) * ruler.scale + ruler.offset;
+      const Floats x = Min(Max(given, ruler.lower), ruler.upper);
+      poison += given * 0;
+      is_outside |= x != given;
+      Floats anchor = _mm256_floor_ps(x);
+      if (rounds_to_even) {
+        anchor = _mm256_round_ps(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+      } else if (W % 2) {
+        anchor += Unless(x - anchor < 0.5f, Broadcast<Floats>(1.f));
+      }
+      anchor = Min(Max(anchor, ruler.low), ruler.high);
+      const Ints first = Convert<Ints>(anchor) + ruler.to_start;
+      const Ints start = Min(Max(first, Ints{}), ruler.last_start);
+      Ints piece = first - start;
+      // A filled point may have any weights, and the inner ones are the quickest.
+      if (W > 2) piece &= (is_outside & filled) == 0;
+      any_piece |= piece;
+      offset += start * ruler.stride;
+      if (k == 0) Store(places->start + p, start);
+
+      const Floats sign = Unless(
+          (given <= ruler.level_below) | (given >= ruler.level_above), ruler.scale);
+      if constexpr (W > 2) {
+        Store(places[k].t + p, x - anchor);
+        Store(places[k].piece + p, piece);
+        if (Orders > 1) Store(places[k].sign + p, sign);
+      } else {
+        const auto pick = [&](const float* row) CHAINRAX_LAMBDA {
+          return _mm256_permutevar_ps(Load(row), __m256i(piece));
+        };
+        Weigh<W, Orders>(axes[k], x - anchor, sign, Floats{}, pick, weights[k], p);
+      }
+    }
+    any_outside |= is_outside;
+    Store(block.offset + p, offset);
+    Store(block.state + p, is_outside & filled);
+  }
+  if (Any(poison != poison) || (axes->extrapolation > kFlat && Any(any_outside))) {
+    return false;
+  }
+  block.states = Any(any_outside & filled) * kFilled | Any(any_piece) * kFolded;
+  if constexpr (W > 2) {
+    for (int k = 0; k < Rank; ++k) {
+      WeighAxis<W, Orders>(axes[k], padded, places[k], weights[k]);
+    }
+  }
+  return true;
+}
+
+template <int Rank>
+bool Misses(const Loops& loops, const float* coords, int count, const Band& band) {
+  const Axis<float>& axis = loops.plan->axes[kAxes - Rank];
+  const Ruler& ruler = loops.rulers[0];
+  if (count < kBlock || axis.extrapolation > kFlat) return false;
+  // A window lies within its width of the point, or of the end beyond which that is.
+  const float infinity = __builtin_inff();
+  const float before =
+      band.begin <= axis.width ? -infinity : band.begin - axis.width - axis.origin;
+  const float after = band.end + axis.width >= axis.size
+                          ? infinity
+                          : band.end + axis.width - axis.origin;
+  for (int64_t p = 0; p < kBlock; p += kPoints) {
+    PrefetchRows<Rank>(coords, p + kBlock);
+    Floats point[Rank];
+    ReadRows<Rank>(coords + p * Rank, point);
+    Reorder(loops, point);
+    const Floats given = (point[0] + ruler.shift) * ruler.scale + ruler.offset;
+    const Floats x = Min(Max(given, ruler.lower), ruler.upper);
+    if (Any(~((x < before) | (x > after)) | (given - given != 0))) return false;
+  }
+  return true;
+}
+
+// The weights of the value and of the first derivative, along each axis.
+struct Weights {
+  const Column<float> (*planes)[kMaxWidth], (*rows)[kMaxWidth], (*taps)[kMaxWidth];
+
+  explicit Weights(const Block<float>& block)
+      : planes(block.weights[0]), rows(block.weights[1]), taps(block.weights[2]) {}
+};
+
+// `Length` numbers from each lane's place in `row`, and not one more.
+template <int Length>
+CHAINRAX_INLINE void ReadStrip(const float* row, const int64_t* at, Floats* parts) {
+  if constexpr (Length == 4) {
+    const auto strips =
+        Strips<float>::Gather([&](int k) CHAINRAX_LAMBDA { return row + at[k]; });
+    CHAINRAX_UNROLL
+    for (int k = 0; k < 4; ++k) parts[k] = strips.parts[k];
+  } else if constexpr (Length == 2) {
+    const auto pair = [&](int k) CHAINRAX_LAMBDA {
+      double both;
+      __builtin_memcpy(&both, row + at[k], sizeof(both));
+      return both;
+    };
+    const auto a = Floats(Vector<double>{pair(0), pair(1), pair(4), pair(5)});
+    const auto b = Floats(Vector<double>{pair(2), pair(3), pair(6), pair(7)});
+    parts[0] = _mm256_shuffle_ps(a, b, _MM_SHUFFLE(2, 0, 2, 0));
+    parts[1] = _mm256_shuffle_ps(a, b, _MM_SHUFFLE(3, 1, 3, 1));
+  } else {
+    parts[0] = Floats{row[at[0]], row[at[1]], row[at[2]], row[at[3]],
+                      row[at[4]], row[at[5]], row[at[6]], row[at[7]]};
+  }
+}
+
+// Adds what the rows hold from their element `First` on to `found[axis][channel]`.
+template <int Rank, int W, int C, int N, int First = 0>
+CHAINRAX_INLINE void AddStrips(const Window& window, const Weights& weights, int64_t p,
+                               const float* data, const int64_t* at,
+                               Floats (&found)[N][C]) {
+  constexpr int kLeft = W * C - First, kLength = kLeft >= 4 ? 4 : kLeft >= 2 ? 2 : 1;
+  Floats sums[N][kLength] =
+      {};  // Of the value, and of the slope by rows and by planes.
+  const auto add_plane = [&](int z) CHAINRAX_LAMBDA {
+    CHAINRAX_UNROLL
+    for (int y = 0; y < W; ++y) {
+      Floats parts[kLength];
+      ReadStrip<kLength>(data + First + z * window.plane_stride + y * window.row_stride,
+                         at, parts);
+      CHAINRAX_UNROLL
+      for (int n = 0; n < N; ++n) {
+        Floats weight = Load(weights.rows[n == 1][y] + p);
+        if (Rank == 3) weight *= Load(weights.planes[n == 2][z] + p);
+        CHAINRAX_UNROLL
+        for (int k = 0; k < kLength; ++k) sums[n][k] += parts[k] * weight;
+      }
+    }
+  };
+#pragma GCC unroll 1
+  for (int z = 0; z < (Rank == 3 ? W : 1); ++z) add_plane(z);
+  CHAINRAX_UNROLL
+  for (int n = 0; n < N; ++n) {
+    CHAINRAX_UNROLL
+    for (int k = 0; k < kLength; ++k) {
+      found[N - 1 - n][(First + k) % C] +=
+          sums[n][k] * Load(weights.taps[N > 1 && n == 0][(First + k) / C] + p);
+    }
+  }
+  if constexpr (kLeft > kLength) {
+    AddStrips<Rank, W, C, N, First + kLength>(window, weights, p, data, at, found);
+  }
+}
+
+// N is 1 for the value, and the rank for the slopes.
+template <int Rank, int W, int C, int N>
+void ReadFew(const Loops& __restrict loops, const Block<float>& __restrict block,
+             const float* __restrict data, const Column<float>* factors,
+             const float* given, const float* fill, float* __restrict out) {
+  const Window window(*loops.plan);
+  const Weights weights(block);
+  const bool probes = N > 1 && loops.probe;
+  const int padded = block.padded;
+  float whole_vectors[kBlock * kFewChannels];
+  float* const rows = block.count < padded ? whole_vectors : out;
+  Floats fillers[C];
+  for (int c = 0; c < C; ++c) fillers[c] = Broadcast<Floats>(fill ? fill[c] : 0);
+  for (int64_t p = 0; p < padded; p += kPoints) {
+    int64_t at[kPoints];
+    CHAINRAX_UNROLL
+    for (int k = 0; k < kPoints; ++k) at[k] = block.offset[p + k];
+    __builtin_prefetch(data + window.ahead + at[0]);
+    if (C > 1) __builtin_prefetch(data + window.ahead + at[kPoints / 2]);
+    Floats found[N][C] = {};
+    AddStrips<Rank, W, C, N>(window, weights, p, data, at, found);
+    const Ints is_filled = Load<int, kPoints>(block.state + p) > 0;
+    if (probes) {
+      Floats slopes[N] = {};
+      CHAINRAX_UNROLL
+      for (int n = 0; n < N; ++n) {
+        CHAINRAX_UNROLL
+        for (int c = 0; c < C; ++c) slopes[n] += found[n][c] * Load(factors[c] + p);
+        slopes[n] = Unless(is_filled, slopes[n]);
+      }
+      Reorder(loops, slopes);
+      WriteRows<N>(slopes, rows + p * N);
+      PrefetchRows<C>(given, p);
+      PrefetchRows<N>(out, p);
+      continue;
+    }
+    Floats values[C];
+    CHAINRAX_UNROLL
+    for (int c = 0; c < C; ++c) {
+      values[c] = N == 1 ? found[0][c] : Floats{};
+      CHAINRAX_UNROLL
+      for (int n = 0; n < (N > 1 ? N : 0); ++n) {
+        const Floats weight = Load(factors[loops.is_reversed ? N - 1 - n : n] + p);
+        values[c] += Unless(weight == 0, found[n][c] * weight);
+      }
+      values[c] = is_filled ? fillers[c] : values[c];
+    }
+    WriteRows<C>(values, rows + p * C);
+    PrefetchRows<C>(out, p);
+  }
+  if (rows != out) {
+    __builtin_memcpy(out, rows, sizeof(float) * block.count * (probes ? N : C));
+  }
+}
+
+// One point's value or slopes, in the vector of channels that starts at `corner`.
+template <int Rank, int W, int N>
+CHAINRAX_INLINE void AddChannels(const Window& window, const Weights& weights,
+                                 int64_t p, const float* corner, Floats (&found)[N]) {
+#pragma GCC unroll 1
+  for (int z = 0; z < (Rank == 3 ? W : 1); ++z) {
+    CHAINRAX_UNROLL
+    for (int y = 0; y < W; ++y) {
+      const float* row = corner + z * window.plane_stride + y * window.row_stride;
+      Floats line = {}, slope = {};
+      CHAINRAX_UNROLL
+      for (int64_t x = 0; x < W; ++x) {
+        line += Load(row + x * window.channels) * weights.taps[0][x][p];
+        if (N > 1) slope += Load(row + x * window.channels) * weights.taps[1][x][p];
+      }
+      CHAINRAX_UNROLL
+      for (int n = 0; n < N; ++n) {
+        float weight = weights.rows[n == 1][y][p];
+        if (Rank == 3) weight *= weights.planes[n == 2][z][p];
+        found[N - 1 - n] += (N > 1 && n == 0 ? slope : line) * weight;
+      }
+    }
+  }
+}
+
+// For a vector of channels or more. The last vector may overlap the one before.
+template <int Rank, int W, int N>
+void ReadMany(const Loops& __restrict loops, const Block<float>& __restrict block,
+              const float* __restrict data, const Column<float>*,
+              const float* __restrict given, const float* fill, float* __restrict out) {
+  const Window window(*loops.plan);
+  const Weights weights(block);
+  const bool probes = N > 1 && loops.probe;
+  const int64_t channels = window.channels;
+  const auto column = [&](int n) { return loops.is_reversed ? N - 1 - n : n; };
+  for (int64_t p = 0; p < block.count; ++p, out += probes ? N : channels) {
+    if (block.state[p]) {
+      for (int k = 0; k < (probes ? N : channels); ++k) out[k] = fill ? fill[k] : 0;
+      continue;
+    }
+    Floats slopes[N] = {};
+    for (int done = 0; done < channels; done += kPoints) {
+      const int c = Min<int>(done, channels - kPoints);
+      const float* corner = data + block.offset[p] + c;
+      __builtin_prefetch(corner + window.ahead);
+      Floats found[N] = {};
+      AddChannels<Rank, W>(window, weights, p, corner, found);
+      if (probes) {
+        const Ints is_done = kLaneNumbers < done - c;
+        const Floats values = Load(given + p * channels + c);
+        CHAINRAX_UNROLL
+        for (int n = 0; n < N; ++n) slopes[n] += Unless(is_done, found[n] * values);
+        continue;
+      }
+      Floats value = N == 1 ? found[0] : Floats{};
+      CHAINRAX_UNROLL
+      for (int n = 0; n < (N > 1 ? N : 0); ++n) {
+        const float weight = given[p * N + column(n)];
+        if (weight != 0) value += found[n] * weight;
+      }
+      Store(out + c, value);
+    }
+    CHAINRAX_UNROLL
+    for (int n = 0; n < N; ++n) {
+      if (probes) out[column(n)] = Run<float, kPoints>{slopes[n], {}}.Sum();
+    }
+  }
+}
+
+// As for `ReadMany`. Where vectors overlap, the later one adds zeros.
+template <int Rank, int W>
+void ScatterMany(const Loops& __restrict loops, const Block<float>& __restrict block,
+                 const float* __restrict values, float* __restrict sums) {
+  const Window window(*loops.plan);
+  const Weights weights(block);
+  const int64_t channels = window.channels;
+  for (int64_t p = 0; p < block.count; ++p, values += channels) {
+    if (block.state[p]) continue;
+    for (int done = 0; done < channels; done += kPoints) {
+      const int c = Min<int>(done, channels - kPoints);
+      float* const corner = sums + block.offset[p] + c;
+      __builtin_prefetch(corner + window.ahead);
+      __builtin_prefetch(values + kPoints * channels + c);
+      const Floats value = Unless(kLaneNumbers < done - c, Load(values + c));
+      Floats shares[W];
+      CHAINRAX_UNROLL
+      for (int x = 0; x < W; ++x) shares[x] = value * weights.taps[0][x][p];
+#pragma GCC unroll 1
+      for (int z = 0; z < (Rank == 3 ? W : 1); ++z) {
+        CHAINRAX_UNROLL
+        for (int y = 0; y < W; ++y) {
+          float* const row = corner + z * window.plane_stride + y * window.row_stride;
+          float weight = weights.rows[0][y][p];
+          if (Rank == 3) weight *= weights.planes[0][z][p];
+          CHAINRAX_UNROLL
+          for (int x = 0; x < W; ++x) {
+            Store(row + x * channels, Load(row + x * channels) + shares[x] * weight);
+          }
+        }
+      }
+    }
+  }
+}
+
+template <int Rank, int N>
+Loops::Reader* ChooseReader(int width, int channels) {
+  Loops::Reader* reader = nullptr;
+  if (width > kWidestRead) return reader;
+  WithConstant<kWidestRead>(width, [&](auto w) {
+    constexpr int W = w;
+    if constexpr (W > 1 || N == 1) {
+      if (channels >= kPoints) reader = ReadMany<Rank, W, N>;
+      if (channels > kFewChannels) return;
+      WithConstant<kFewChannels>(channels,
+                                 [&](auto c) { reader = ReadFew<Rank, W, c, N>; });
+    }
+  });
+  return reader;
+}
+
+// Whether the only term is the spline itself.
+bool AreValues(Terms list) {
+  if (list.count != 1) return false;
+  const int* order = list.terms->order;
+  return order[kPlane] + order[kRow] + order[kTap] == 0;
+}
+
+// Whether term j is the first derivative by coordinate j, for every coordinate.
+bool AreSlopes(const Plan<float>& plan, Terms list) {
+  bool are_slopes = list.count == plan.columns;
+  for (int j = 0; j < list.count; ++j) {
+    for (int k = 0; k < kAxes; ++k) {
+      are_slopes &= list.terms[j].order[k] == (plan.axes[k].column == j);
+    }
+  }
+  return are_slopes;
+}
+
+// The next float towards `side`, or one that is not flushed to zero.
+float Beyond(float x, float side) {
+  return __builtin_nextafterf(x, side * FLT_MAX) + side * FLT_MIN;
+}
+
+Ruler RulerOf(const Axis<float>& axis) {
+  const auto real = [](float x) { return Broadcast<Floats>(x); };
+  const auto whole = [](int x) { return Broadcast<Ints>(x); };
+  const float upper = axis.upper;
+  return {real(axis.shift),
+          real(axis.scale),
+          real(axis.offset),
+          real(axis.lower),
+          real(axis.extrapolation == kPeriodic ? Beyond(upper, -1) : upper),
+          real(axis.low - axis.origin),
+          real(axis.high - axis.origin),
+          real(axis.level_ends ? -axis.origin : Beyond(axis.lower, -1)),
+          real(axis.level_ends ? axis.size - 1 - axis.origin : Beyond(upper, 1)),
+          whole(axis.origin - axis.lead),
+          whole(axis.size - axis.width),
+          whole(axis.stride)};
+}
+
+template <int Rank>
+void Choose(const Plan<float>& plan, Loops& loops) {
+  constexpr int kLongest = 1 << 22;  // Up to here, anchors are exact as floats.
+  const Axis<float>* axes = plan.axes + (kAxes - Rank);
+  unsigned orders = 1;
+  for (int k = 0; k < Rank; ++k) {
+    const Axis<float>& axis = axes[k];
+    orders |= axis.orders;
+    if (axis.width != axes->width || axis.extrapolation != axes->extrapolation ||
+        axis.rounds_to_even != axes->rounds_to_even || axis.wraps ||
+        axis.first_inner > axis.high || axis.pieces > (axis.width > 2 ? 8 : 4) ||
+        axis.size > kLongest || __builtin_abs(axis.origin) > kLongest ||
+        orders >> kMostOrders) {
+      return;
+    }
+    loops.rulers[k] = RulerOf(axis);
+  }
+  loops.plan = &plan;
+  loops.is_reversed = axes->column != 0;
+  loops.misses = Misses<Rank>;
+  WithConstant<kMaxWidth>(axes->width, [&](auto w) {
+    constexpr int W = w, kOrders = W < kMostOrders ? W : kMostOrders;
+    WithConstant<kOrders>(32 - __builtin_clz(orders),
+                          [&](auto count) { loops.place = Place<Rank, W, count>; });
+  });
+  const bool sums_values = !plan.has_weights && AreValues(plan.summed);
+  if (sums_values && plan.channels >= kPoints) {
+    WithConstant<kMaxWidth>(axes->width,
+                            [&](auto w) { loops.scatter = ScatterMany<Rank, w>; });
+  }
+  const auto of_slopes = ChooseReader<Rank, Rank>(axes->width, plan.channels);
+  if (AreSlopes(plan, plan.probed)) loops.probe = of_slopes;
+  if (plan.probed.count) return;
+  if (plan.has_weights && AreSlopes(plan, plan.summed)) loops.gather = of_slopes;
+  if (sums_values) loops.gather = ChooseReader<Rank, 1>(axes->width, plan.channels);
+}
+
+}  // namespace
+
+namespace chainrax::CHAINRAX_ISA {
+
+void ChooseFused(const Plan<float>& plan, Loops& loops) {
+  if (plan.axes[kSlice].column >= 0) return;
+  plan.band_axis == kPlane ? Choose<3>(plan, loops) : Choose<2>(plan, loops);
+}
+
+}  // namespace chainrax::CHAINRAX_ISA
