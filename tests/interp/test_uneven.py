@@ -129,6 +129,24 @@ def test_both_modes_in_data_points_and_coordinates():
     cr.test_frule(f, *map(np.float32, args))
 
 
+@slow
+def test_many_sharded_coordinates_among_crowded_points():
+    """Most points share a cell of the search table, and the tables are stored."""
+    x = np.float32(np.r_[np.linspace(0, 0.01, 6), 9])
+    at = np.float32(np.r_[RNG.uniform(0, 0.01, 290), RNG.uniform(0, 9, 10)])
+
+    def read(data, at):
+        return interp.interpolate(data, BSpline(3, boundary="flat"), points=x)(at)
+
+    basis = CubicSpline(x, np.eye(7), bc_type="clamped")(at)
+    mesh = jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Auto,))
+    sharded = jax.shard_map(
+        read, mesh=mesh, in_specs=(jax.P(), jax.P("data")), out_specs=jax.P("data")
+    )
+    found = jax.jit(jax.jacrev(sharded))(np.float32(TABLE[:, 0]), at)
+    np.testing.assert_allclose(found, basis, rtol=1e-3, atol=1e-3)
+
+
 def test_traced_points_are_mapped_and_unsorted_ones_give_nan():
     def f(x):
         return interp.interpolate(TABLE[:, 0] * (1 + 2j), BSpline(3), points=(x,))(X[3])

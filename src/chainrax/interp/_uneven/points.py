@@ -61,12 +61,23 @@ def take(table: jax.Array, index: jax.Array) -> jax.Array:
     return table.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
+def stored(table: jax.Array, reads: int) -> jax.Array:
+    """Keep XLA from computing a row of `table` anew for each of many `reads`.
+
+    On a CPU it fuses across an optimization barrier, but not across a branch.
+    """
+    if reads <= len(table):
+        return table
+    always = lax.optimization_barrier(True)
+    return lax.cond(always, lambda table: table, jnp.zeros_like, table)
+
+
 def _interval(points: jax.Array, x: jax.Array) -> jax.Array:
     """The interval of `points` that holds each `x` of their domain.
 
     A table of equal cells leaves only the points of one cell to bisect.
     """
-    cells = max(min(_CELLS_PER_POINT * len(points), x.size), 1)
+    cells = max(min(_CELLS_PER_POINT * len(points), x.size // 2), 1)
     density = cells / (points[-1] - points[0])
 
     def cell(x: jax.Array) -> jax.Array:
@@ -80,8 +91,9 @@ def _interval(points: jax.Array, x: jax.Array) -> jax.Array:
         return count // 2, jnp.where(is_passed, middle, start)
 
     counts = jnp.zeros(cells, jnp.int32).at[cell(points[1:-1])].add(1)
-    starts = jnp.cumsum(counts, dtype=jnp.int32) - counts
-    state = counts.max(), take(starts, cell(x))
+    starts = stored(jnp.cumsum(counts, dtype=jnp.int32) - counts, x.size)
+    # One step is mostly enough. Outside the loop, it takes no pass of its own.
+    state = bisect((counts.max(), take(starts, cell(x))))
     return lax.while_loop(lambda state: state[0] > 0, bisect, state)[1]
 
 

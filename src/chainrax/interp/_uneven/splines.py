@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from chainrax._support.leaves import total
-from chainrax.interp._uneven.points import locate, take
+from chainrax.interp._uneven.points import locate, stored, take
 
 
 def padded_gaps(points: jax.Array) -> jax.Array:
@@ -114,8 +114,8 @@ def window(
         return start + (t >= 0.5).astype(jnp.int32), [jnp.ones_like(t, dtype)]
     if degree == 1:
         return start, [(1 - t).astype(dtype), t.astype(dtype)]
-    pieces = jnp.unstack(_cubic_pieces(padded_gaps(points), dtype), axis=-1)
-    weights = _horner([take(power, start) for power in pieces], t)
+    pieces = stored(_cubic_pieces(padded_gaps(points), dtype), x.size)
+    weights = _horner([take(power, start) for power in jnp.unstack(pieces, axis=-1)], t)
     return start, list(jnp.unstack(weights, axis=-1))
 
 
@@ -125,7 +125,6 @@ def read_curve(table: jax.Array, points: jax.Array, x: jax.Array) -> jax.Array:
     polynomials = total(
         pieces[:, tap] * table[tap : tap + len(pieces), None] for tap in range(4)
     )
+    powers = jnp.unstack(stored(polynomials, x.size), axis=1)
     start, t = locate(points, x)
-    return _horner(
-        [take(power, start) for power in jnp.unstack(polynomials, axis=1)], t
-    )
+    return _horner([take(power, start) for power in powers], t)
