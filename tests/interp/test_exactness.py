@@ -1,5 +1,7 @@
 """No digit of a label or a coordinate is lost, and no point to rounding."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -153,17 +155,24 @@ def test_a_point_that_rounding_puts_outside_is_inside(grid, extrapolate, ends, b
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("degree", [0, 2, 3])
-def test_integer_coordinates_are_exact_beyond_float32(degree):
+@pytest.mark.parametrize(("degree", "neighbour"), [(0, 0), (2, 1 / 8), (3, 1 / 6)])
+def test_integer_coordinates_are_exact_beyond_float32(degree, neighbour):
     signal = RNG.integers(-99, 99, 2**24 + 200).astype(np.float32)
     at = np.r_[2**23 + np.arange(99), 2**24 + np.arange(99)]
+    expected = signal[at] + neighbour * (
+        signal[at - 1] - 2 * signal[at] + signal[at + 1]
+    )
+    read = functools.partial(interp.map_coordinates, order=degree, prefilter=False)
+    spec = [NoInterp(), BSpline(degree)]
     for values in (
-        interp.map_coordinates(signal, [at], order=degree, mode="grid-constant"),
-        interp.sample(signal[None, :, None], at[None, :, None], degree).ravel(),
-        interp.interpolate(signal[None], [NoInterp(), BSpline(degree)])(0.0, at),
-        interp.map_coordinates(signal[:, None], [at, 0], order=degree),
+        read(signal, [at], mode="grid-constant"),
+        read(signal[:, None], [at, 0]),
+        interp.sample(
+            signal[None, :, None], at[None, :, None], degree, prefilter=False
+        ).ravel(),
+        interp.interpolate(signal[None], spec, prefilter=False)(0.0, at),
     ):
-        np.testing.assert_allclose(values, signal[at], atol=1e-3)
+        np.testing.assert_allclose(values, expected, atol=1e-3)
 
 
 def test_long_integer_coordinates_among_floats_are_pointed_out():
