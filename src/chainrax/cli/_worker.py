@@ -22,7 +22,7 @@ def work(job: Job, send: Send) -> None:
 
 
 def _exit_with(parent: int) -> None:
-    """A hung rule must not outlive a command that was killed."""
+    """A program or a hung rule must not outlive a command that was killed."""
     while os.getppid() == parent:
         time.sleep(0.5)
     os._exit(1)
@@ -38,8 +38,7 @@ def _main(request: Path, replies: Path) -> None:
             print(json.dumps([kind, content], default=lambda x: x.item()), file=file)
 
     job = Job(**json.loads(request.read_text()))
-    if job.options["command"] == "check":
-        threading.Thread(target=_exit_with, args=[os.getppid()], daemon=True).start()
+    threading.Thread(target=_exit_with, args=[os.getppid()], daemon=True).start()
     try:
         work(job, lambda x: write(type(x).__name__, dataclasses.asdict(x)))
     except UsageError as error:
