@@ -32,13 +32,14 @@ CHAINRAX_INLINE Vector<S> Fold(const Axis<T>& axis, Vector<S> x, Vector<S>& sign
     y = y > upper ? (length - y) + (length + 2 * lower) : y;
     is_mirrored ^= y < lower;
     y = y < lower ? 2 * lower - y : y;
-    sign = is_mirrored & (y != lower) & (y - length != lower) ? -sign : sign;
+    sign = (is_mirrored & (y != lower) & (y - length != lower)) ? -sign : sign;
     return y;
   }
   Vector<S> y = Remainder<S>(x, length);
   y = y < lower ? y + length : y - length >= lower ? y - length : y;
   if (axis.extrapolation == kPeriodic) return y;
-  return (x == upper) | ((x < lower) & (y == lower)) ? Broadcast<Vector<S>>(upper) : y;
+  return ((x == upper) | ((x < lower) & (y == lower))) ? Broadcast<Vector<S>>(upper)
+                                                       : y;
 }
 
 // Fills in the block's places along one axis, and adds to its states and offsets.
@@ -75,7 +76,8 @@ CHAINRAX_OUTLINE void Locate(const Axis<T>& __restrict axis, const S* __restrict
       sign = is_filled ? Reals{} : sign;
       state = Ints{};
     }
-    if (axis.level_ends) sign = (x > first_sample) & (x < last_sample) ? sign : Reals{};
+    if (axis.level_ends)
+      sign = ((x > first_sample) & (x < last_sample)) ? sign : Reals{};
 
     // Whole and fraction are exact, which the sum of x and one half would not be.
     const Ints whole = Convert<Ints>(x), index = whole + axis.origin;

@@ -204,7 +204,8 @@ CHAINRAX_INLINE void ReadRows(const float* rows, Vector<float>* columns) {
   // Each half of these holds a part of four rows.
   const auto part = [&](int k) CHAINRAX_LAMBDA {
     const __m256 low = _mm256_castps128_ps256(Load<float, 4>(rows + 4 * k));
-    return _mm256_insertf128_ps(low, Load<float, 4>(rows + 4 * (K + k)), 1);
+    const __m128 high = Load<float, 4>(rows + 4 * (K + k));
+    return _mm256_insertf128_ps(low, high, 1);
   };
   if constexpr (K == 1) {
     columns[0] = Load(rows);
