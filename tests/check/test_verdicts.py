@@ -164,3 +164,14 @@ def test_no_cause_is_given_where_one_number_fits_many():
     f = _rule(jnp.sin, lambda x, dy: (dy * jnp.cos(2 * x),))
     (finding,) = cr.check_rrule(f, 0.4).findings
     assert "factor" not in finding.message
+
+
+def test_autodiff_cannot_overrule_a_slope_that_is_clearly_zero():
+    def f(x):
+        return jnp.cos(x) + jnp.abs(x) - jnp.sqrt(jax.lax.stop_gradient(x) ** 2)
+
+    assert cr.check_rrule(f, 0.0).status == "fail"
+
+
+def test_a_kink_smaller_than_the_tolerance_passes():
+    assert cr.check_rrule(lambda x: x + 1e-6 * jnp.abs(x - 1), 1.0).ok

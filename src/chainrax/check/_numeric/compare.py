@@ -151,6 +151,9 @@ class Comparer:
         slack = tol.SAFETY * estimate.error + explained + self.atol
         is_sharp = bool(np.all(slack - self.atol <= rtol * size) and size[0] > 0)
 
+        # A rounded pi leaves a slight kink where a range reduction starts anew.
+        estimate.trouble[(estimate.trouble == "kink") & (slack <= rtol * size)] = ""
+
         # Fine steps see the staircase of a solver or of cancellation, where coarse
         # ones see the function that is meant. The rule may match either.
         slacks = tol.SAFETY * (estimate.errors + noise)

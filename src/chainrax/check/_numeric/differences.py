@@ -156,9 +156,9 @@ class Differences(NamedTuple):
                 hidden = floors[reach, k] / steps[reach]
                 is_plateau = tol.PLATEAU_SLOPE * hidden < abs(values[best[k], k])
                 is_wide = steps[reach] > tol.PLATEAU_WIDTH * unit
-                if not is_resolved and errors[best[k], k] < hidden:
-                    trouble[k] = "flat"  # Wide steps bound a slope of zero best.
-                elif not is_resolved or (is_plateau and is_wide):
+                # At a minimum only the fine steps are flat, and wide ones know more.
+                is_unknown = not is_resolved and errors[best[k], k] >= hidden
+                if is_unknown or (is_resolved and is_plateau and is_wide):
                     trouble[k], best[k], errors[reach, k] = "flat", reach, hidden
         chosen = best, np.arange(len(level))
         wide = np.argmin(np.abs(np.log(steps / (tol.WIDE_STEP * unit))))
