@@ -95,3 +95,19 @@ def test_no_points_give_zeros():
 def test_bad_input_is_explained(args, message):
     with pytest.raises(ValueError, match=message):
         interp.splat(*args)
+
+
+def test_every_derivative_of_a_splat_and_a_hessian_runs_on_the_kernel():
+    def loss(values, coords):
+        image = interp.splat(values, coords, (6, 7), 3, backend="native")
+        spline = interp.interpolate(image[0], [interp.BSpline(3)] * 2, backend="native")
+        return (spline.hessian(coords[..., 0], coords[..., 1]) ** 2).sum()
+
+    def product(*args):
+        return jax.jvp(jax.grad(loss, (0, 1)), args, args)
+
+    lowered = jax.jit(product).trace(VALUES, COORDS).lower(lowering_platforms=("cpu",))
+    text = lowered.as_text()
+    assert "custom_call @chainrax_" in text
+    assert "stablehlo.gather" not in text
+    assert "stablehlo.scatter" not in text
