@@ -4,6 +4,7 @@ When a new JAX breaks chainrax, this is the file to open.
 """
 
 import functools
+import inspect
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -48,6 +49,20 @@ _trace_directly = vars(partial_eval).get("trace_to_jaxpr_dynamic")
 _DEBUG_INFO = jax.api_util.debug_info("a rule", lambda: None, (), {})._replace(
     func_src_info="chainrax", arg_names=None, result_paths=None
 )
+
+
+_ANY_ARGUMENTS = inspect.signature(lambda *operands: None)
+
+
+def spare_inspection(function: Any) -> None:
+    """Tell JAX about a function of `*operands`, which it else inspects in each call.
+
+    That takes a seventh of the time of tracing a small rule.
+    """
+    code = function.__code__
+    place = f"{function.__name__} at {code.co_filename}:{code.co_firstlineno}"
+    function.__signature__ = _ANY_ARGUMENTS
+    function.__fun_debug_info__ = _DEBUG_INFO._replace(func_src_info=place)
 
 
 def is_tracer(leaf: object) -> bool:

@@ -281,8 +281,8 @@ class CustomRule(Generic[P, R]):
         if rrule is not None and (axes := _mixed_axes(call)):
             tracers = [vary(x, axes) if is_differentiable(x) else x for x in tracers]
             call, operands = call.traced(tracers)
-        if rrule is not None:
-            call = call.with_shared_outputs()
+        if rrule is None and call.shared:  # JAX batches an frule rightly.
+            call = dataclasses.replace(call, shared=())
 
         def run(operands: list[jax.Array]) -> Output:
             try:
@@ -313,6 +313,8 @@ def _mixed_axes(call: Call) -> MeshAxes:
     so the inputs are made to vary, and JAX places the sums itself.
     """
     avals = call.body.program.out_avals if call.body else ()
+    if not varying_axes(avals):
+        return frozenset()
     floats = [a for a in avals if a.to_ct_aval().dtype == a.dtype]
     axes = varying_axes(floats)
     return frozenset(a for a in axes if any(a not in y.mat.varying for y in floats))

@@ -18,6 +18,7 @@ from chainrax._support.jax_internals import (
     is_ref,
     is_tracer,
     pruned,
+    spare_inspection,
 )
 from chainrax._support.leaves import (
     Leaf,
@@ -75,6 +76,12 @@ def _as_arrays(values: Sequence[Leaf]) -> list[jax.Array]:
 def named(name: str, function: F) -> F:
     """Give a function the name under which jaxprs and profiles show it."""
     function.__name__ = function.__qualname__ = name
+    return function
+
+
+def for_jax(name: str, function: F) -> F:
+    """Name a function of positional arguments that only JAX will call."""
+    spare_inspection(named(name, function))
     return function
 
 
@@ -155,7 +162,8 @@ class Call:
         """This call with its body, and the operands, which include what it captures."""
         outer = _rule_in_progress.get()
         if outer and self._repeats(tracers, *outer):
-            return dataclasses.replace(self, body=outer[0].body), tracers
+            body, shared = outer[0].body, outer[0].shared
+            return dataclasses.replace(self, body=body, shared=shared), tracers
         updated: list[str] = []
 
         def value(*operands: jax.Array) -> PyTree:
@@ -175,10 +183,11 @@ class Call:
         known = set(map(id, captured))
         spare = {id(x): x for leaf in self.inputs.leaves for x in own_tracers(leaf)}
         captured += [x for key, x in spare.items() if key not in known]
-        body = _Body(
-            program, rest, list(map(weakref.ref, captured)), frozenset(updated)
-        )
-        return dataclasses.replace(self, body=body), tracers + captured
+        references = list(map(weakref.ref, captured))
+        body = _Body(program, rest, references, frozenset(updated))
+        traced = [*(x is None for x in rest.leaves), *[True] * len(tracers)]
+        shared = () if is_eager() else may_be_shared(program.jaxpr, traced)
+        return dataclasses.replace(self, body=body, shared=shared), tracers + captured
 
     def _repeats(
         self, tracers: Sequence[jax.Array], other: "Call", operands: Sequence[jax.Array]
@@ -276,16 +285,7 @@ class Call:
         """`evaluate` under the function's own name, which jaxprs then show."""
         # JAX runs it only during the call, but may keep it as long as the pullback.
         call = weakref.proxy(self)
-        return named(self.name, lambda *xs: call.spread(call.evaluate(xs), xs))
-
-    def with_shared_outputs(self) -> "Call":
-        """This call, prepared for a `vmap` of its pullback."""
-        if self.body is None or is_eager():
-            return self
-        jaxpr, constants = self.body.program.jaxpr, self.body.constants
-        traced = [True] * len(jaxpr.invars)
-        traced[: len(constants.leaves)] = [x is None for x in constants.leaves]
-        return dataclasses.replace(self, shared=may_be_shared(jaxpr, traced))
+        return for_jax(self.name, lambda *xs: call.spread(call.evaluate(xs), xs))
 
     def spread(self, output: Output, operands: Sequence[jax.Array]) -> Output:
         """The output in the form in which it leaves JAX's `custom_vjp`."""

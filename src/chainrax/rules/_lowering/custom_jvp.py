@@ -9,7 +9,7 @@ from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from chainrax._support.jax_internals import zeros_of
 from chainrax._support.leaves import Leaf, is_differentiable
 from chainrax.rules._errors import no_forward_mode_error
-from chainrax.rules._lowering.call import Call, Output, named
+from chainrax.rules._lowering.call import Call, Output, for_jax
 from chainrax.rules._lowering.linear_primitive import LinearMap, Map
 from chainrax.rules._lowering.run_frule import run_frule, transposed
 from chainrax.rules._lowering.run_rrule import forward_pass
@@ -55,7 +55,7 @@ def as_custom_jvp(
         return output, Output(changes, output.rest, marks)
 
     function = jax.custom_jvp(primal or call.plain())
-    function.defjvp(named(f"{call.name}_rule", jvp), symbolic_zeros=True)
+    function.defjvp(for_jax(f"{call.name}_rule", jvp), symbolic_zeros=True)
     return function(*operands)
 
 

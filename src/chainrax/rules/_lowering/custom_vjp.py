@@ -15,7 +15,7 @@ from chainrax._support.jax_internals import (
     shares_residual_layout,
 )
 from chainrax._support.leaves import Leaf
-from chainrax.rules._lowering.call import Call, Output, named
+from chainrax.rules._lowering.call import Call, Output, for_jax
 from chainrax.rules._lowering.custom_jvp import as_custom_jvp
 from chainrax.rules._lowering.run_rrule import forward_pass
 from chainrax.rules._signature import Rule
@@ -34,7 +34,7 @@ def as_custom_vjp(call: Call, rule: Rule, operands: list[jax.Array]) -> Output:
     if not (has_ref or shares_residual_layout(operands)):
         return _custom_vjp(call, rule, serves_all=False)(*operands)
     behind = _custom_vjp(call, rule, serves_all=True)
-    primal = named(call.name, lambda *values: behind(*values))
+    primal = for_jax(call.name, lambda *values: behind(*values))
     return as_custom_jvp(call, rule, None, operands, primal=primal)
 
 
@@ -48,7 +48,7 @@ def _custom_vjp(call: Call, rule: Rule, *, serves_all: bool) -> Callable[..., Ou
 
     function = jax.custom_vjp(call.plain())
     function.defvjp(
-        named(f"{call.name}_rrule", forward), _backward, symbolic_zeros=True
+        for_jax(f"{call.name}_rrule", forward), _backward, symbolic_zeros=True
     )
     return function
 
@@ -60,6 +60,9 @@ def _backward(pull: Partial, cotangents: Output) -> tuple[Leaf, ...]:
         if jnp.issubdtype(getattr(ct, "dtype", type(ct)), jnp.inexact)
     ]
     return tuple(pull(list(map(_array_or_none, floats))))
+
+
+for_jax("pullback", _backward)
 
 
 def _array_or_none(cotangent: Leaf) -> jax.Array | None:

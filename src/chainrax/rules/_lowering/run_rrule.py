@@ -174,7 +174,10 @@ def run_rrule(
 
 
 def _cotangent_type(leaf: Leaf) -> Aval | None:
-    return jax.typeof(leaf).to_ct_aval() if is_differentiable(leaf) else None
+    if not is_differentiable(leaf):
+        return None
+    aval = jax.typeof(leaf)
+    return aval if aval.sharding.mesh.empty else aval.to_ct_aval()  # That is slow.
 
 
 def _remember(arguments: Arguments, *, weakly: bool) -> Callable[[], Arguments]:

@@ -33,7 +33,7 @@ def _sources(jaxpr: Jaxpr, inputs: Sequence[int]) -> list[int]:
     def step(eqn: Equation, operands: list[int]) -> list[int]:
         if (inner := called_jaxpr(eqn, through_rules=True)) is not None:
             return _sources(inner, operands)
-        if inner_jaxprs(eqn) and len(jaxpr.outvars) > 1:
+        if len(jaxpr.outvars) > 1 and inner_jaxprs(eqn):
             return [0] * len(eqn.outvars)  # A loop or a branch may keep them apart.
         return [functools.reduce(operator.or_, operands, 0)] * len(eqn.outvars)
 
