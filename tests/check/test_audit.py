@@ -405,15 +405,10 @@ def test_an_output_without_a_derivative(transform, kind, if_unused, if_used):
 
 @slow
 @pytest.mark.parametrize(("factor", "status"), [(1, "pass"), (1.1, "fail")])
-def test_custom_root_gets_its_parameters_twice(factor, status):
-    def newton(f, x):
-        return jax.lax.fori_loop(0, 20, lambda _, x: x - f(x) / jax.grad(f)(x), x)
-
-    def cube_root(a):
-        solve = lambda g, y: factor * y / g(1.0)  # noqa: E731
-        return jax.lax.custom_root(lambda x: x**3 - a, 1.0, newton, solve)
-
-    assert cr.audit(jax.grad(cube_root), 2.0).status == status
+def test_a_rule_that_gets_one_array_twice_may_answer_for_it_once(factor, status):
+    product = jax.custom_jvp(lambda x, same: x * same)
+    product.defjvps(lambda dx, y, x, same: factor * 2 * x * dx, None)
+    assert cr.audit(jax.grad(lambda x: product(x, x)), 2.0).status == status
 
 
 @slow

@@ -62,7 +62,8 @@ def _encode(value: Any, path: str, arrays: dict[str, Any]) -> list[Any]:
 
     kind = type(value)
     if isinstance(value, jax.Array | np.ndarray | np.generic):
-        if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+        is_key = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+        if is_key and isinstance(value, jax.Array):
             data = store(jax.random.key_data(value))
             return ["key", data, str(jax.random.key_impl(value))]
         if value.dtype.kind not in "fciub" or value.dtype.isbuiltin == 2:
@@ -114,7 +115,7 @@ def _decode(node: list[Any], arrays: Mapping[str, np.ndarray]) -> Any:
         case ["array", name]:
             return arrays[name]
         case ["key", name, impl]:
-            return jax.random.wrap_key_data(arrays[name], impl=impl)
+            return jax.random.wrap_key_data(jnp.asarray(arrays[name]), impl=impl)
         case ["narrow", name, dtype]:
             return arrays[name].astype(jnp.dtype(dtype))
         case ["number", name]:

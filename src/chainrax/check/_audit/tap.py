@@ -6,7 +6,7 @@ as much for each call. The other tells which outputs are differentiated.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import jax
@@ -81,7 +81,7 @@ def _batch(operands: Any, axes: Any, *, listener: Listener, depth: int) -> Any:
 def _lower(ctx: Any, *operands: Any, listener: Listener, depth: int) -> Any:
     if not listener.counts:
         return []
-    run = functools.partial(_run, listener=listener, depth=depth)
+    run: Callable[..., Any] = functools.partial(_run, listener=listener, depth=depth)
     devices = ctx.module_context.axis_context
     if isinstance(devices, mlir.ShardingContext) and devices.num_devices == 1:
         results, _, _ = mlir.emit_python_callback(
