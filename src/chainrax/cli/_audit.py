@@ -79,7 +79,7 @@ def _check(recorder: "Recorder", options: dict[str, Any], send: Send) -> None:
     places = [[definition.name, definition.location] for definition, _ in rules]
     saved: set[str] = set()
     for number, (definition, log) in enumerate(rules):
-        send(Step("rule", *places[number], waiting=places[number + 1 :]))
+        send(Step("rule", definition.name, definition.location, places[number + 1 :]))
         report = api.examine(definition, log, check_options(options))
         if report.reason:
             send(Result.unchecked(report.name, report.reason, report.location))

@@ -79,8 +79,9 @@ def _gather(jobs: Sequence[Job]) -> list[Message]:
             for message in _process.run(job):
                 messages.append(message)
                 # An audited program has the terminal to itself.
-                is_ours = isinstance(message, Step) and message.kind != "program"
-                if is_ours and console.is_terminal:
+                if not isinstance(message, Step) or message.kind == "program":
+                    continue
+                if console.is_terminal:
                     progress.update(Text(f"Checking {_output.plain(message.name)}"))
                     progress.start()
     finally:

@@ -132,6 +132,9 @@ class Recorder:
             for function in functions:
                 if code := getattr(kinds.as_written(function), "__code__", None):
                     self._is_derivative.setdefault(code, function is not functions[0])
+            if kinds.module_of(functions[1]) == jax.custom_jvp.__module__:
+                # The derivative that `defjvps` builds calls the rule again.
+                self._is_derivative[functions[1].__code__] = True
             is_hook = kinds.module_of(functions[0]).startswith("chainrax.rules")
             if named or is_hook or any(map(is_named, _SURROGATES)):
                 self._skipped.add(definition)

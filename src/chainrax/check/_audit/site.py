@@ -36,7 +36,7 @@ class Site:
     """
 
     def __init__(self, rule: Rule) -> None:
-        self.rule, self._x64 = rule, jax.config.jax_enable_x64
+        self.rule, self._x64 = rule, jax.enable_x64.value
         self.paths: dict[int, str] = {}
         self.held: set[str] = set()
         self.twins: dict[str, str] = {}
@@ -141,7 +141,8 @@ def _is_key(leaf: Leaf) -> bool:
 
 def _restorer(leaf: Leaf) -> Callable[[np.ndarray], Leaf]:
     if not isinstance(leaf, jax.Array):
-        return np.asarray if hasattr(leaf, "dtype") else np.ndarray.item
+        is_number = not hasattr(leaf, "dtype")
+        return lambda array: array.item() if is_number else np.asarray(array)
     if _is_key(leaf):
         return functools.partial(
             jax.random.wrap_key_data, impl=jax.random.key_impl(leaf)
@@ -180,7 +181,7 @@ def _variables(functions: Sequence[Function]) -> list[tuple[types.CellType, Any]
     return list(found.values())
 
 
-def _fingerprint(value: object) -> Hashable:
+def _fingerprint(value: object) -> object:
     """The same for a function or a rule that is defined anew for each call."""
     if isinstance(value, types.FunctionType):
         return value.__code__

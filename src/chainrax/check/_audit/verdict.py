@@ -288,8 +288,8 @@ def _nearby(
         old = arrays[number]
         x = screen.wide(old)
         sizes = np.abs(x[np.isfinite(x) & (x != 0)])
-        step = max(_NEARBY, 8 * float(jnp.finfo(old.dtype).eps))
-        step *= rng.uniform(0.5, 1, x.shape)
+        reach = max(_NEARBY, 8 * float(jnp.finfo(old.dtype).eps))
+        step = reach * rng.uniform(0.5, 1, x.shape)
         step *= 1 if inwards else rng.choice([-1, 1], x.shape)
         new = np.where(
             x == 0, step * (sizes.mean() if sizes.size else 1), x * (1 - step)
