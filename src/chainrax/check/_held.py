@@ -69,7 +69,7 @@ def name_skipped(
     kwargs = problem.kwargs
     keywords = zip(leaf_paths(kwargs, "kwargs"), jax.tree.leaves(kwargs), strict=True)
     inputs = [leaf for leaf in problem.leaves if leaf.values.size]
-    used = divided(weights.any(axis=0), primal.outputs)
+    used = divided(np.abs(weights).sum(axis=0), primal.outputs)
     outputs = list(zip(primal.paths, primal.outputs, used, strict=True))
     groups = {
         "keyword arguments are never moved": [

@@ -18,6 +18,7 @@ from chainrax.check._numeric.special import special_points
 from chainrax.check._problem import Options, Primal, Problem, tangent_vectors
 from chainrax.check._report import Finding, Remarks
 from chainrax.check._vectors import (
+    Arrays,
     Vectors,
     divided,
     draw_like,
@@ -207,7 +208,8 @@ def _check_special_point(
     try:
         function, rule = setup.function.at(point), setup.rule.at(point)
         # Only a widened loop is sure to end.
-        outputs, results = function.at_point, rule.at_point
+        outputs: Arrays = function.at_point
+        results: Arrays = rule.at_point
         if not (function.traits.loops or rule.traits.loops):
             outputs = primal.run(problem.point)
             _, results = call.apply(problem.point, call.seeds)

@@ -158,7 +158,8 @@ class Problem:
     def projectors(self, structure: PyTree) -> list[Projector | None]:
         """The projector of each leaf. A lone one goes to the leaves that it fits."""
         if callable(structure) and jax.tree_util.all_leaves([structure]):
-            found, errors = [], []
+            found: list[Projector | None] = []
+            errors = []
             for x in self.point:
                 try:
                     jax.eval_shape(project := ProjectTo(x, structure=structure), x)

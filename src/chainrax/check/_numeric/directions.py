@@ -159,6 +159,6 @@ def _add_up(estimates: Sequence[Estimate], row: int) -> bool:
     """Whether the first two slopes sum to the third."""
     a, b, both = (x.value[row] for x in estimates)
     # At a kink the error is that of either side, and their mean is known better.
-    errors = sum(x.error[row] for x in estimates if x.trouble[row] != "kink")
+    errors = np.sum([x.error[row] for x in estimates if x.trouble[row] != "kink"])
     size = abs(a) + abs(b)
     return bool(agree(a + b, both, tol.SAFETY * errors, tol.BLURRED * size))

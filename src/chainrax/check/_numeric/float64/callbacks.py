@@ -27,7 +27,7 @@ class HostCall:
         self._takes_doubles: bool | None = None
 
     def __call__(self, values: Sequence[jax.Array]) -> list[jax.Array]:
-        call = jax.custom_jvp(self._call)
+        call: jax.custom_jvp = jax.custom_jvp(self._call)
         # Autodiff would see the bytes as constants, and give zeros.
         call.defjvp(lambda x, _: (y := self._call(*x), list(map(_unknown_tangent, y))))
         return call(*values)
@@ -62,8 +62,8 @@ class HostCall:
                     results = self._run(arrays, doubles=self._takes_doubles)
             except Exception:
                 self._traits.has_raised = True
-        pairs = zip(results, self._outputs, strict=True)
-        return [np.array(y, _wide(a)).reshape(-1).view(np.uint8) for y, a in pairs]
+        typed = zip(results, self._outputs, strict=True)
+        return [np.array(y, _wide(a)).reshape(-1).view(np.uint8) for y, a in typed]
 
     def _run(self, arrays: Vectors, *, doubles: bool) -> Vectors:
         pairs = zip(arrays, self._inputs, strict=True)

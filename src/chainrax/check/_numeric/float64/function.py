@@ -58,7 +58,8 @@ class InFloat64:
         with contextlib.suppress(Exception):
             widener = Widener(jax.make_jaxpr(lambda *arrays: function(arrays))(*types))
             function = jax.jit(function)
-            self.traits, self._run = widener.traits, jax.jit(widener)
+            self.traits = widener.traits
+            self._run: Callable[[Arrays, Changes | None], Arrays] = jax.jit(widener)
             self._jvp: Any = jax.jit(lambda x, v: jax.jvp(widener, (x,), (v,))[1])
             self.at_point = self(self.point)
             # A loop that never ends in float64, or a callback that fails, gives NaN.
