@@ -287,8 +287,8 @@ class CustomRule(Generic[P, R]):
         def run(operands: list[jax.Array]) -> Output:
             try:
                 if rrule is not None and frule is None and not self.forward:
-                    return call.gathered(as_custom_vjp(call, rrule, operands))
-                return call.gathered(as_custom_jvp(call, rrule, frule, operands))
+                    return call.unspread(as_custom_vjp(call, rrule, operands))
+                return call.unspread(as_custom_jvp(call, rrule, frule, operands))
             except NotImplementedError as error:
                 # Eager shard_map refuses symbolic zeros. A call gets that far only
                 # if nothing differentiates it.

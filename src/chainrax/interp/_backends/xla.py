@@ -88,7 +88,7 @@ def _sum_windows(
     if by_tap[0].ndim == 2:
         pairs = zip(by_tap, offsets.flat, strict=True)
         return total(weight * taps(corner + offset) for weight, offset in pairs)
-    index = _per_point(corner, offsets[None]) + offsets[None]
+    index = lax.expand_dims(corner, range(1, window.ndim)) + offsets[None]
     return (by_tap[0] * taps(index)).sum(axis=range(1, index.ndim))
 
 

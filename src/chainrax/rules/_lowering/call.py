@@ -37,7 +37,7 @@ from chainrax.rules import _settings
 from chainrax.rules._errors import RuleError, closure_error
 from chainrax.rules._late_binding import Bindings, own_tracers
 from chainrax.rules._lowering.program import Program, stage
-from chainrax.rules._lowering.shared_outputs import gather, may_be_shared, spread
+from chainrax.rules._lowering.shared_outputs import may_be_shared, spread, unspread
 from chainrax.rules._signature import Arguments, Rule, Signature
 from chainrax.rules._state import Updates, Watcher, holds_state, state_error
 
@@ -294,11 +294,11 @@ class Call:
         arrays, marks = spread([output.arrays[i] for i in self.shared], operands)
         return Output(replaced(output.arrays, self.shared, arrays), output.rest, marks)
 
-    def gathered(self, output: Output) -> Output:
+    def unspread(self, output: Output) -> Output:
         """Undo `spread`."""
         if not self.shared:
             return output
-        arrays = gather([output.arrays[i] for i in self.shared], output.marks)
+        arrays = unspread([output.arrays[i] for i in self.shared], output.marks)
         return Output(replaced(output.arrays, self.shared, arrays), output.rest)
 
     def refuse_leaked(self, values: Sequence[Leaf]) -> None:

@@ -64,9 +64,11 @@ def spread(
     return list(results[:count]), list(results[count:])
 
 
-def gather(arrays: Sequence[jax.Array], marks: Sequence[jax.Array]) -> list[jax.Array]:
+def unspread(
+    arrays: Sequence[jax.Array], marks: Sequence[jax.Array]
+) -> list[jax.Array]:
     """Undo `spread`, given its marks."""
-    return list(_gather_p.bind(*arrays, *marks, count=len(arrays)))
+    return list(_unspread_p.bind(*arrays, *marks, count=len(arrays)))
 
 
 def _in_front(axis: Any, value: jax.Array, dim: int | None) -> jax.Array:
@@ -85,8 +87,8 @@ def _batch_spread(axis: Any, operands: Any, dims: Any, *, count: int) -> Any:
     return arrays + marks, own + mark_dims
 
 
-def _batch_gather(axis: Any, operands: Any, dims: Any, *, count: int) -> Any:
-    arrays, own = gather(operands[:count], operands[count:]), list(dims[:count])
+def _batch_unspread(axis: Any, operands: Any, dims: Any, *, count: int) -> Any:
+    arrays, own = unspread(operands[:count], operands[count:]), list(dims[:count])
     for index, dim in enumerate(dims[:count]):
         if dim is not None and dims[count + index] is None and axis.size != 0:
             arrays[index], own[index] = _first(axis, arrays[index], dim), None
@@ -136,4 +138,4 @@ def _identity(name: str, batch: Callable[..., Any], *, marks: bool) -> core.Prim
 
 
 _spread_p = _identity("chainrax_spread", _batch_spread, marks=True)
-_gather_p = _identity("chainrax_gather", _batch_gather, marks=False)
+_unspread_p = _identity("chainrax_unspread", _batch_unspread, marks=False)
