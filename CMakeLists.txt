@@ -40,7 +40,8 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
 endif()
 if(CHAINRAX_SANITIZE)
   set(sanitizers -fsanitize=address,undefined,float-cast-overflow)
-  add_compile_options(${sanitizers} -fno-sanitize-recover=all -O1)
+  # Optimised, the unrolled loops and their checks take minutes to compile.
+  add_compile_options(${sanitizers} -fno-sanitize-recover=all -O0)
   add_link_options(${sanitizers})
 endif()
 

@@ -256,7 +256,7 @@ def test_the_fused_loops(seed, x64):
     coords[:, :128] = np.clip(coords[:, :128], 0, sizes - 1)
     coords[0, 200, 0] = rng.choice(HOSTILE[:3])
     if sample.func is interp.grid_sample:
-        options = {"mode": TORCH_MODES[degree]}
+        options = {"mode": TORCH_MODES[degree], "channels_first": False}
         coords = coords.reshape(2, *[1] * (rank - 1), -1, rank) / 4 - 1
     else:
         ends = ["reflect"] if degree > 3 else ["reflect", "line", "flat"]
