@@ -62,6 +62,8 @@ OPERATIONS = {
     "MaxPool": layers.MaxPool(2),
     "MeanPool": layers.MeanPool(2),
     "Chain": layers.Chain(layers.flatten, jnp.tanh),
+    "Dropout": lambda x: layers.Dropout(0.3)(x, key=jax.random.key(0)),
+    "Residual": layers.Residual(jnp.tanh),
     "Affine": transformer("affine"),
     "Projective": transformer("projective"),
     "ThinPlateSpline": transformer("thin_plate_spline"),

@@ -58,6 +58,7 @@ def test_scripts(script, pattern):
     assert re.search(pattern, finish(start(script)), re.DOTALL)
 
 
+@pytest.mark.slow
 def test_the_transformer_learns_and_draws(tmp_path):
     output = finish(
         start("spatial_transformer.py", "--steps", "200", "--out", tmp_path)
@@ -77,6 +78,7 @@ def test_registration_is_accurate_and_does_not_fold(tmp_path):
     assert os.listdir(tmp_path) == ["registration.png"]
 
 
+@pytest.mark.slow
 def test_two_processes_give_the_single_device_result():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -19,13 +19,8 @@ def check(case, seed=0):
     ("case", "seeds"),
     [pytest.param(case, 5, id=case.name) for case in gradient_cases.CASES]
     + [
-        pytest.param(case, 1, id=case.name)
-        for case in hard_cases.CASES + model_cases.CASES[::5]
-    ]
-    + [
-        pytest.param(case, 1, id=case.name, marks=pytest.mark.slow)
-        for case in model_cases.CASES
-        if case not in model_cases.CASES[::5]
+        pytest.param(case, 1, id=case.name, marks=[pytest.mark.slow] * (k % 3 > 0))
+        for k, case in enumerate(hard_cases.CASES + model_cases.CASES)
     ],
 )
 def test_the_verdict_and_the_path(case, seeds):

@@ -73,6 +73,7 @@ def project(tmp_path, monkeypatch):
         sys.modules.pop(name, None)
 
 
+@pytest.mark.slow
 def test_the_librarys_own_rules_pass(capsys):
     assert main(["check"]) == 0
     out = capsys.readouterr().out

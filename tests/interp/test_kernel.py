@@ -136,6 +136,7 @@ def test_the_prefilter_on_short_and_long_axes(shape, degree):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("boundary", ["line", "periodic"])
 @pytest.mark.parametrize(("shape", "channels"), [((300, 270), 3), ((70, 9, 8), 9)])
 def test_threads_share_one_image_and_give_the_same_bits(shape, channels, boundary):
@@ -177,11 +178,13 @@ def run_python(code, **environment):
     return result.stdout
 
 
+@pytest.mark.slow
 def test_the_baseline_instruction_set():
     arguments = ["-m", "pytest", "-qp", "no:cacheprovider", __file__, "-k", "random"]
     run_python(arguments, CHAINRAX_ISA="baseline", CHAINRAX_CASES="5")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("setup", "environment", "reason"),
     [

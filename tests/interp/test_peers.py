@@ -118,7 +118,7 @@ def test_affine_grid(spatial, align_corners):
         torch.tensor(np.array(theta)), (2, 7, *spatial), align_corners
     )
     for size in (spatial, (2, *spatial, 7)):
-        actual = interp.affine_grid(theta, size, align_corners)
+        actual = interp.affine_grid(theta, size, align_corners, channels_first=False)
         np.testing.assert_allclose(actual, expected.numpy(), atol=1e-5, strict=True)
 
 

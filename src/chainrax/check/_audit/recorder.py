@@ -40,7 +40,7 @@ _SURROGATES = (
     "optax._src.utils:_scale_gradient",
 )
 # Modules whose own `custom_jvp` and `custom_vjp` functions only carry another rule.
-_CARRIERS = ("chainrax.rules", "chainrax.check", "equinox._ad", "jax._src.export")
+_CARRIERS = ("chainrax.rules.", "chainrax.check.", "equinox._ad", "jax._src.export")
 
 # The recorder's number, or None. JAX keys its caches on it, so a function that was
 # compiled before is traced again, and what is compiled with taps is not used later.
