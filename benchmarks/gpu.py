@@ -64,10 +64,7 @@ def samplers(
     images, grid, coords, cotangent = sampler.make_inputs(shape)
     ours = functools.partial(interp.sample, degree=degree, prefilter=False)
     found = {"sample": sampler.with_gradients(ours, images, coords, cotangent)}
-    with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
-        wide = map(np.float64, (images, coords, cotangent))
-        expected = sampler.with_gradients(ours, *wide).run()
-    harness.confirm("sample", found["sample"].run(), expected)
+    sampler.confirm_in_float64("sample", ours, ours, images, coords, cotangent)
     if degree == 3 and len(shape) > 4:
         return found
 

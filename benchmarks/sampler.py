@@ -56,6 +56,20 @@ def with_gradients(function: Callable[..., Any], *args: Any) -> harness.Contende
     return harness.compiled(run, *args)
 
 
+def confirm_in_float64(
+    name: str, function: Any, reference: Any, *arrays: np.ndarray
+) -> None:
+    """Hold the value and gradients to those of `reference` in float64, on the CPU."""
+    images, coords, cotangent = arrays
+    # A point within float32's rounding of the edge is inside, but not so in float64.
+    half = np.float32(images.shape[1:-1]) / 2
+    coords = np.where(abs(abs(coords + 0.5 - half) - half) < 1e-3, half, coords)
+    actual = with_gradients(function, images, coords, cotangent).run()
+    with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
+        wide = map(np.float64, (images, coords, cotangent))
+        harness.confirm(name, actual, with_gradients(reference, *wide).run())
+
+
 def torch_contender(
     torch: Any,
     device: str,
@@ -112,12 +126,8 @@ def contenders_for(
         in_double["sample with prefilter"] = functools.partial(
             ours, prefilter=True, backend="xla"
         )
-    for name, function in in_double.items():
-        with jax.enable_x64(True):
-            wide = with_gradients(
-                function, *map(np.float64, (images, coords, cotangent))
-            ).run()
-        confirm(name, found[name].run(), wide)
+    for name, reference in in_double.items():
+        confirm_in_float64(name, functions[name], reference, images, coords, cotangent)
 
     if (mode := TORCH_MODES.get(degree)) and (degree == 1 or len(shape) == 4):
         function = functools.partial(interp.grid_sample, mode=mode)
