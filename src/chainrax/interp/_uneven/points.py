@@ -8,6 +8,7 @@ import numpy as np
 from jax import lax
 
 from chainrax._support.jax_internals import is_tracer
+from chainrax._support.scheduling import in_one_step
 from chainrax.interp._arguments import TOLERATED_SHIFT, as_array, locating_dtype
 
 Points = tuple[jax.Array | None, ...]
@@ -62,14 +63,8 @@ def take(table: jax.Array, index: jax.Array) -> jax.Array:
 
 
 def stored(table: jax.Array, reads: int) -> jax.Array:
-    """Keep XLA from computing a row of `table` anew for each of many `reads`.
-
-    On a CPU it fuses across an optimization barrier, but not across a branch.
-    """
-    if reads <= len(table):
-        return table
-    always = lax.optimization_barrier(True)
-    return lax.cond(always, lambda table: table, jnp.zeros_like, table)
+    """Keep XLA from computing a row of `table` anew for each of many `reads`."""
+    return table if reads <= len(table) else in_one_step(lambda table: table, table)
 
 
 def _interval(points: jax.Array, x: jax.Array) -> jax.Array:

@@ -17,6 +17,7 @@ from jax import lax
 
 from chainrax._support.jax_internals import auto_sharded, vary
 from chainrax._support.leaves import total
+from chainrax._support.scheduling import in_one_step
 from chainrax.layers._windows.geometry import Window, batch_sharding, make_window
 from chainrax.rules import Thunk, custom_rule
 
@@ -98,8 +99,15 @@ def _conv_input_gradient(dy: jax.Array, weight: jax.Array, window: Window) -> ja
 
 
 def _conv_weight_gradient(x: jax.Array, dy: jax.Array, window: Window) -> jax.Array:
-    if x.shape[-1] > _FEW_CHANNELS:
-        return _weight_gradient_by_outputs(x, dy, window)
+    has_few_inputs = x.shape[-1] <= _FEW_CHANNELS
+    way = _weight_gradient_by_inputs if has_few_inputs else _weight_gradient_by_outputs
+    # XLA would make the copies for the taps early, and fresh memory is slow to touch.
+    return in_one_step(functools.partial(way, window=window), x, dy)
+
+
+def _weight_gradient_by_inputs(
+    x: jax.Array, dy: jax.Array, window: Window
+) -> jax.Array:
     # One product per example, in the layout that XLA wants: a single large product
     # would make it transpose dy.
     batch, points = len(x), math.prod(window.out)
