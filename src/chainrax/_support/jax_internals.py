@@ -93,6 +93,11 @@ def is_eager() -> bool:
     return all(type(t).__name__ in _EAGER_TRACES for t in _running_transforms())
 
 
+def is_top_level() -> bool:
+    """Whether no transform at all is running."""
+    return type(core.find_top_trace(())).__name__ == "EvalTrace"
+
+
 class StagingTrace:
     """The innermost trace that is making a jaxpr now, such as that of a `jit`."""
 
@@ -205,6 +210,28 @@ def pruned(jaxpr: Jaxpr) -> Jaxpr:
             needed.update(map(id, eqn.invars))
             kept.append(eqn)
     return jaxpr.replace(eqns=kept[::-1])
+
+
+def without_effects(jaxpr: Jaxpr, is_dropped: Callable[[Equation], bool]) -> Jaxpr:
+    """A jaxpr less some equations at any depth, which have all its effects."""
+
+    def inside(value: Any) -> Any:
+        if isinstance(value, tuple) and any(hasattr(x, "eqns") for x in value):
+            return getattr(value, "_make", tuple)(map(inside, value))
+        if not (hasattr(value, "eqns") and value.effects):
+            return value
+        body, constants = _parts(value)
+        eqns = [stripped(eqn) for eqn in body.eqns if not is_dropped(eqn)]
+        bare = body.replace(eqns=eqns, effects=frozenset())
+        return bare if value is body else type(value)(bare, constants)
+
+    def stripped(eqn: Equation) -> Equation:
+        if not eqn.effects:
+            return eqn
+        params = {name: inside(value) for name, value in eqn.params.items()}
+        return eqn.replace(params=params, effects=frozenset())
+
+    return inside(jaxpr)
 
 
 def evaluate(jaxpr: Jaxpr, inputs: Sequence[Any]) -> list[Any]:

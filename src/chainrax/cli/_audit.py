@@ -29,9 +29,11 @@ def run(job: Job, send: Send) -> None:
 
         def record() -> None:
             from chainrax.check._audit.recorder import Recorder
+            from chainrax.cli._thinning import thinning
 
             recorders.append(Recorder(options["ignore"], options["seed"]))
             stack.enter_context(recorders[0].recording(this_thread=False))
+            stack.enter_context(thinning())
 
         stack.enter_context(once_imported("jax", record, through="chainrax"))
         failure = _execute(name, arguments, is_module=bool(options["module"]))

@@ -19,10 +19,12 @@ _CALLS, _SIGNATURE_BYTES = 128, 2**20
 _EXTREME_ARRAYS, _EXTREME_BYTES = 4, 2**16
 # For larger calls, extremes are sought in this many, and from then on at this stride.
 _EARLY_CALLS, _STRIDE = 256, 16
+# The late call is replaced each time that the run has grown by this share.
+_LATE_SHARE = 1 / 64
 
 
 class Sample:
-    """Calls of one signature: the first, a uniform draw, and the most extreme ones.
+    """Calls of one signature: the first, a late one, a uniform draw and the extremes.
 
     A rule that is wrong only in places is most often so at large values or near zero.
     """
@@ -30,22 +32,24 @@ class Sample:
     def __init__(self, rng: np.random.Generator) -> None:
         self._rng, self._count, self._batches = rng, 0, 0
         self._first: list[Call] = []
+        self._late: list[Call] = []
+        self._late_batch = 0
         self._drawn: list[tuple[float, int, Call]] = []  # a heap, by random ticket
         self._extremes: dict[tuple[int, int], tuple[float, Call]] = {}
 
     def calls(self) -> list[Call]:
-        """The first call, the extreme ones and the drawn ones, with no two alike."""
+        """The kept calls, with the drawn ones last and no two alike."""
         extremes = [call for _, call in self._extremes.values()]
         drawn = [call for _, _, call in sorted(self._drawn, key=lambda entry: entry[1])]
         distinct: dict[Hashable, Call] = {}
-        for call in [*self._first, *extremes, *drawn]:
+        for call in [*self._first, *extremes, *self._late, *drawn]:
             distinct.setdefault(tuple(hash(x.tobytes()) for x in call.arrays), call)
         return list(distinct.values())
 
     @property
     def nbytes(self) -> int:
         """About how much memory the calls take."""
-        kept = 1 + len(self._drawn) + len(self._extremes)
+        kept = 2 + len(self._drawn) + len(self._extremes)
         return kept * sum(call.nbytes for call in self._first)
 
     def offer(
@@ -61,6 +65,8 @@ class Sample:
         self._first = self._first or [copy(0)]
         self._draw(math.prod(batch), copy)
         self._batches += 1
+        if self._batches > self._late_batch * (1 + _LATE_SHARE):
+            self._late, self._late_batch = [copy(0)], self._batches
         size, is_late = self._first[0].nbytes, self._batches > _EARLY_CALLS
         is_skipped = size > _EXTREME_BYTES and is_late and self._batches % _STRIDE
         if is_skipped or size > _SIGNATURE_BYTES:

@@ -104,8 +104,10 @@ def _score(evaluate: Evaluate, arrays: Arrays, moving: list[int], seed: int) -> 
         pairs = zip(gradients[start::_GROUPS], steps, strict=True)
         claimed = sum(np.sum(gradient * step).real for gradient, step in pairs)
         measured = np.sum(changes) / 2
-        # On a kink the two sides differ, and the rule may take anything between.
-        excused = abs(np.sum(changes[0] - changes[1])) / 2 + noise
+        # On a kink the two sides differ, and the rule may take anything between. Over
+        # many outputs such errors have random signs, and grow only as their norm.
+        bends = changes[0] - changes[1]
+        excused = min(abs(np.sum(bends)), 4 * np.linalg.norm(bends)) / 2 + noise
         size = max(abs(claimed), np.linalg.norm(changes))
         total += np.fmax((abs(claimed - measured) - excused) / size, 0)
     return float(total)

@@ -6,7 +6,7 @@ as much for each call. The other tells which outputs are differentiated.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
 import jax
@@ -15,6 +15,12 @@ import numpy as np
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
+from chainrax._support.jax_internals import (
+    Equation,
+    Jaxpr,
+    inner_equations,
+    without_effects,
+)
 from chainrax._support.leaves import replaced
 
 
@@ -51,6 +57,29 @@ def watch(
 ) -> list[Any]:
     """The outputs as they are, but `listener` learns how they are differentiated."""
     return _watch_p.bind(*outputs, listener=listener, paths=tuple(paths))
+
+
+def tapped_bytes(jaxpr: Jaxpr) -> int:
+    """How much a program hands to Python, with each loop counted as one turn."""
+    return sum(
+        atom.aval.size * atom.aval.dtype.itemsize
+        for eqn in _sources_of_effects(jaxpr.eqns)
+        if eqn.primitive is _tap_p and eqn.params["listener"].counts
+        for atom in eqn.invars
+    )
+
+
+def without_taps(jaxpr: Jaxpr) -> Jaxpr | None:
+    """The program as if it were not recorded, or None if it has effects of its own."""
+    if any(eqn.primitive is not _tap_p for eqn in _sources_of_effects(jaxpr.eqns)):
+        return None
+    return without_effects(jaxpr, lambda eqn: eqn.primitive is _tap_p)
+
+
+def _sources_of_effects(eqns: Iterable[Equation]) -> Iterator[Equation]:
+    for eqn in (eqn for eqn in eqns if eqn.effects):
+        inner = list(_sources_of_effects(inner_equations(eqn)))
+        yield from inner or [eqn]
 
 
 def _run(*operands: Any, listener: Listener, depth: int) -> list[Any]:

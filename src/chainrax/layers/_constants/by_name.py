@@ -52,7 +52,7 @@ def _importable_name(function: Any) -> str | None:
         if getattr(sys.modules.get(module), "__dict__", {}).get(name) is function:
             return f"{module}:{name}"
     # What a script defines is left to cloudpickle, since another process lacks it.
-    is_wrapped = package_of(type(function)) in ("jax", "jaxlib")
+    is_wrapped = package_of(function.__class__) in ("jax", "jaxlib")
     if is_wrapped and is_importable(function) and function.__module__ != "__main__":
         return f"{function.__module__}:{function.__qualname__}"
     return None
