@@ -36,7 +36,7 @@ docs: $(VENV)/docs.done
 torch: $(VENV)/torch.done
 
 bench: $(VENV)/chainrax.done $(VENV)/bench.done
-	for name in sampler interpolation training l2 rule_overhead checker; do \
+	for name in sampler interpolation training l2 storage rule_overhead checker; do \
 	  $(BIN)/python -m benchmarks.$$name $(ARGS) || exit; done
 
 # Needs GCC on Linux. Python is not built with the sanitizers, so their runtime goes first.
