@@ -157,6 +157,7 @@ def test_the_mask_steers_weight_decay():
     ("action", "message"),
     [
         (lambda: reg.l2({"bias": 1.0, "n": 2}), "l2: nothing is selected"),
+        (lambda: reg.diffusion(jnp.ones((1, 3, 1), "uint8")), r"uint8\[1,3,1.*astype"),
         (lambda: reg.l1({"w": 1.0}, select="v"), "select='v' matches no leaf"),
         (lambda: reg.l1(W, min_ndim=5), "nothing is selected.*min_ndim=5"),
         (lambda: reg.mask(W, min_ndim=1.5), "min_ndim must be a Python integer"),

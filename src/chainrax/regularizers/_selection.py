@@ -53,10 +53,13 @@ def selected(
                 flag and hit == keep for flag, hit in zip(flags, hits, strict=True)
             ]
     if not any(flags):
+        named = zip(leaf_names(model), jax.tree.leaves(model), strict=True)
+        found = [f"{name} {describe(leaf)}".strip() for name, leaf in named]
         raise ValueError(
-            f"{where}: nothing is selected among the leaves {leaf_names(model)[:12]}. "
-            "Integers, state, frozen layers and an Interpolant's axes and fill are "
-            "never selected, and biases only with biases=True."
+            f"{where}: nothing is selected among the leaves {found[:12]}. Integers "
+            "(convert them with .astype(float)), state, frozen layers and an "
+            "Interpolant's axes and fill are never selected, and biases only with "
+            "biases=True."
             + (f" min_ndim={min_ndim} drops leaves with fewer axes." * bool(min_ndim))
         )
     return flags
