@@ -52,7 +52,8 @@ def map_coordinates(
     """`scipy.ndimage.map_coordinates`, differentiable, for orders 0 to 5.
 
     The modes are SciPy's, not those of `jax.scipy.ndimage`: what that calls "constant"
-    and "wrap" is "grid-constant" and "grid-wrap" here.
+    and "wrap" is "grid-constant" and "grid-wrap" here. With "reflect" on a very short
+    axis the results differ from SciPy's, whose spline misses the samples there.
 
     Args:
         input: The samples.
