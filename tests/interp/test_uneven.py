@@ -55,6 +55,35 @@ def test_float32_over_ten_decades_in_any_unit(unit):
     np.testing.assert_allclose(spline(at), CubicSpline(x, data)(at), atol=1e-5)
 
 
+@pytest.mark.parametrize(
+    "points", [[0, 1, 2, 1000], [0, 1, 2, 3, 1000], [-999, 0, 1, 2, 3, 1000]]
+)
+def test_not_a_knot_in_float32_across_a_long_outer_gap(points):
+    x = np.float32(points)
+    data = np.cos(np.arange(len(x), dtype=np.float32))
+    at = np.float32(np.linspace(x[:-1], x[1:], 9))
+    expected = CubicSpline(x, data)(at)
+    # Rounding grows with the ratio of the gaps, as it does for the other boundaries.
+    atol = 1000 * np.finfo(np.float32).eps * abs(expected).max()
+    for step in (1, -1):
+        spline = interp.interpolate(
+            data[::step], BSpline(3, boundary="free"), points=x[::step]
+        )
+        np.testing.assert_allclose(spline(at), expected, atol=atol)
+        np.testing.assert_allclose(spline(x), data, atol=atol / 100)
+
+
+@pytest.mark.parametrize("prefilter", [True, False])
+def test_not_a_knot_at_even_points_has_the_even_coefficients(prefilter, x64):
+    spec, at = BSpline(3, boundary="free", grid="on_grid"), np.linspace(0, 3, 11)
+    even, uneven = (
+        interp.interpolate(TABLE[:4], spec, points=points, prefilter=prefilter)
+        for points in (None, (np.arange(4.0), np.arange(5.0)))
+    )
+    np.testing.assert_allclose(uneven.coefficients, even.coefficients, atol=1e-12)
+    np.testing.assert_allclose(uneven(at, at + 1), even(at, at + 1), atol=1e-12)
+
+
 def test_degrees_zero_and_one():
     at, data = RNG.uniform(X[0] - 1, X[-1] + 1, 99), TABLE[:, 0]
     nearest, linear = (

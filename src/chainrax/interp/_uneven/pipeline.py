@@ -21,13 +21,7 @@ from chainrax.interp._core.pipeline import (
     make_pipeline,
 )
 from chainrax.interp._uneven.points import Points, into_domain, take
-from chainrax.interp._uneven.splines import (
-    fit_cubics,
-    ghosts,
-    padded_gaps,
-    read_curve,
-    window,
-)
+from chainrax.interp._uneven.splines import fit_cubics, read_curve, window, with_ghosts
 
 
 def _jacobian(
@@ -42,6 +36,15 @@ def _jacobian(
         return jax.jvp(moved, (columns[k],), (jnp.ones_like(columns[k]),))[1]
 
     return jnp.stack([along(k) for k in range(len(columns))], axis=-1)
+
+
+def _along(
+    dim: int, function: Callable[[jax.Array], jax.Array], array: jax.Array
+) -> jax.Array:
+    """Apply a function of a matrix's columns along one dimension."""
+    array = jnp.moveaxis(array, dim, 0)
+    columns = function(array.reshape(len(array), -1))
+    return jnp.moveaxis(columns.reshape(len(columns), *array.shape[1:]), 0, dim)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,9 +91,7 @@ class UnevenPipeline:
         """The coefficients of real data, in the dtype of `fill`."""
         data = data.astype(fill.dtype)
         for dim, boundary, x in self._cubics(points) if self.filtered else []:
-            data = jnp.moveaxis(data, dim, 0)
-            columns = fit_cubics(boundary, x, data.reshape(len(data), -1))
-            data = jnp.moveaxis(columns.reshape(data.shape), 0, dim)
+            data = _along(dim, functools.partial(fit_cubics, boundary, x), data)
         if self.even is None:
             return data
         here, front = self._moves()
@@ -152,10 +153,8 @@ class UnevenPipeline:
     ) -> jax.Array:
         """The spline at points of its domain."""
         for dim, boundary, x in self._cubics(points):
-            c = jnp.moveaxis(coefficients, dim, 0)
-            first, last = ghosts(boundary, padded_gaps(x), c)
-            c = jnp.concatenate([first[None], c, last[None]])
-            coefficients = jnp.moveaxis(c, 0, dim)
+            extend = functools.partial(with_ghosts, boundary, x)
+            coefficients = _along(dim, extend, coefficients)
             if coefficients.ndim == 2:
                 return read_curve(coefficients, x, columns[0])
         table = jnp.moveaxis(coefficients, *self._moves())

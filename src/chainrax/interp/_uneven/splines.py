@@ -3,6 +3,12 @@
 An uneven cubic is a B-spline with a knot at each point. Its gaps are mirrored past the
 ends, so evenly spaced points give the very coefficients of an even axis. All formulas
 use ratios of gaps, which cannot overflow whatever the points' unit.
+
+One coefficient is stored for each point; the "ghost" beyond each end follows from the
+boundary. But not-a-knot's ghost magnifies rounding by the cube of the ratio of the
+outer gap to the next. So that spline stores the outer coefficients that even gaps would
+need for its values at the ends, and the true ones and the ghosts follow from those
+values.
 """
 
 import functools
@@ -45,25 +51,70 @@ def _cubic_pieces(gaps: jax.Array, dtype: jnp.dtype) -> jax.Array:
     return jnp.stack(weights, axis=1)
 
 
-def _ghost(boundary: str | None, gaps: jax.Array, c: jax.Array) -> jax.Array:
-    """The coefficient before `c[0]` that the boundary implies."""
+def _excess(gaps: jax.Array, c: jax.Array) -> jax.Array:
+    """How far not-a-knot's coefficient beyond each end is from the natural spline's."""
+
+    def at_start(gaps: jax.Array, c: jax.Array) -> jax.Array:
+        # The curvature at point 0 continues the line through those at 1 and 2.
+        h0, h1, h2, h3 = (gaps[2:6] / gaps[2]).astype(c.dtype)
+        spans = 2 * h0 + h1, h0 + h1 + h2, h1 + h2 + h3
+        slopes = [(c[k + 1] - c[k]) / span for k, span in enumerate(spans)]
+        first = (slopes[1] - slopes[0]) / (h0 + h1)
+        second = (slopes[2] - slopes[1]) / (h1 + h2)
+        return 2 * spans[0] * (first + (first - second) / h1)
+
+    return jnp.stack([at_start(gaps, c), at_start(gaps[:-7:-1], c[:-5:-1])])
+
+
+def _outer(c: jax.Array, inset: int = 0) -> jax.Array:
+    """The first and the last row, or those `inset` further in."""
+    return jnp.stack([c[inset], c[-1 - inset]])
+
+
+def _ghost_weights(gaps: jax.Array, dtype: jnp.dtype) -> jax.Array:
+    """At each outer point, the weight of the coefficient beyond it, as a column."""
+    return (0.5 / (2 + _outer(gaps, 3) / _outer(gaps, 2))).astype(dtype)[:, None]
+
+
+def _end_values(gaps: jax.Array, c: jax.Array) -> jax.Array:
+    """A not-a-knot spline's values at the outer points."""
+    return _outer(c) + _ghost_weights(gaps, c.dtype) * _excess(gaps, c)
+
+
+def _solve_pair(matrix: jax.Array, columns: jax.Array) -> list[jax.Array]:
+    """The two rows that solve a system of two equations."""
+    scales = jnp.abs(matrix).max(axis=1, keepdims=True)
+    ((a, b), (c, d)), (u, v) = matrix / scales, columns / scales
+    return [(d * u - b * v) / (a * d - b * c), (a * v - c * u) / (a * d - b * c)]
+
+
+def _unit_ends(size: int, dtype: jnp.dtype) -> jax.Array:
+    """Two columns, with a one in the first row and in the last."""
+    return jnp.zeros((size, 2), dtype).at[0, 0].set(1).at[-1, 1].set(1)
+
+
+def _with_end_values(gaps: jax.Array, c: jax.Array, values: jax.Array) -> jax.Array:
+    """`c` with the outer rows that make a not-a-knot spline end at `values`."""
+    # The old outer rows may be far from the new ones, and would leave their rounding.
+    c = jnp.concatenate([c[1:2], c[1:-1], c[-2:-1]])
+    response = _end_values(gaps, _unit_ends(min(len(c), 5), c.dtype))
+    first, last = _solve_pair(response, values - _end_values(gaps, c))
+    return jnp.concatenate([c[:1] + first[None], c[1:-1], c[-1:] + last[None]])
+
+
+def with_ghosts(boundary: str | None, points: jax.Array, c: jax.Array) -> jax.Array:
+    """All coefficients of the cubics that the columns of `c` store: two rows more."""
     if boundary == "flat":
-        return c[1]
-    natural = 2 * c[0] - c[1]
-    if boundary == "line":
-        return natural
-    # Not-a-knot: the curvature at point 0 continues the line through those at 1 and 2.
-    h0, h1, h2, h3 = (gaps[2:6] / gaps[2]).astype(c.dtype)
-    spans = 2 * h0 + h1, h0 + h1 + h2, h1 + h2 + h3
-    slopes = [(c[k + 1] - c[k]) / span for k, span in enumerate(spans)]
-    first = (slopes[1] - slopes[0]) / (h0 + h1)
-    second = (slopes[2] - slopes[1]) / (h1 + h2)
-    return natural + 2 * spans[0] * (first + (first - second) / h1)
-
-
-def ghosts(boundary: str | None, gaps: jax.Array, c: jax.Array) -> list[jax.Array]:
-    """The coefficients before and after those along the first axis of `c`."""
-    return [_ghost(boundary, gaps, c), _ghost(boundary, gaps[:-7:-1], c[:-5:-1])]
+        ghosts = _outer(c, 1)
+    elif boundary == "line":
+        ghosts = 2 * _outer(c) - _outer(c, 1)
+    else:
+        gaps = padded_gaps(points)
+        values = _end_values(jnp.ones_like(gaps), c)
+        c = _with_end_values(gaps, c, values)
+        excess = (values - _outer(c)) / _ghost_weights(gaps, c.dtype)
+        ghosts = 2 * _outer(c) - _outer(c, 1) + excess
+    return jnp.concatenate([ghosts[:1], c, ghosts[1:]])
 
 
 def fit_cubics(
@@ -77,8 +128,7 @@ def fit_cubics(
     above = left / (left + right) * (left / (left + right + far_right))
     below, above = below.astype(samples.dtype), above.astype(samples.dtype)
     # Each end's weight of its ghost, in the row of that end.
-    ends = jnp.zeros((size, 2), samples.dtype).at[0, 0].set(below[0])
-    ends = ends.at[-1, 1].set(above[-1])
+    ends = _unit_ends(size, samples.dtype) * _ghost_weights(gaps, samples.dtype).T
     # A ghost is `c[1]`, or else `2 * c[0] - c[1]`, apart from not-a-knot's correction.
     sign = 1 if boundary == "flat" else -1
     below, above = (
@@ -92,12 +142,11 @@ def fit_cubics(
         return solve(samples)
     # Woodbury's identity adds that correction, which is not tridiagonal.
     natural = solve(jnp.concatenate([ends, samples], axis=1))
-    free, line = (jnp.stack(ghosts(b, gaps, natural)) for b in ("free", "line"))
-    excess = free - line
-    (a, b), (c, d) = jnp.eye(2, dtype=samples.dtype) + excess[:, :2]
-    u, v = excess[:, 2:] / (a * d - b * c)
-    first, last = d * u - b * v, a * v - c * u
-    return natural[:, 2:] - natural[:, :1] * first[None] - natural[:, 1:2] * last[None]
+    excess = _excess(gaps, natural)
+    coupling = jnp.eye(2, dtype=samples.dtype) + excess[:, :2]
+    first, last = _solve_pair(coupling, excess[:, 2:])
+    c = natural[:, 2:] - natural[:, :1] * first[None] - natural[:, 1:2] * last[None]
+    return _with_end_values(jnp.ones_like(gaps), c, _outer(samples))
 
 
 def _horner(powers: Sequence[jax.Array], t: jax.Array) -> jax.Array:
