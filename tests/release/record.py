@@ -2,9 +2,10 @@
 
 Run it with the release installed, and name a new folder beside this file:
 
-    python tests/release/record.py tests/release/0.1.0
+    python tests/release/record.py tests/release/NAME
 
-It uses public names only, and what it builds must not change once it is recorded.
+It uses public names only. What it builds for a release must not change once that is
+recorded, so models for newer features go into a new function in `BUILDERS`.
 """
 
 import contextlib
@@ -26,6 +27,7 @@ import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 
+import chainrax as cr
 from chainrax import cli, interp, layers, regularizers
 from chainrax.interp import BSpline, NoInterp
 from chainrax.layers import Chain, Conv, Dense, SpatialTransformer, flatten
@@ -82,6 +84,66 @@ def build(seed):
         ),
     }
     return {"networks": networks, "splines": splines}
+
+
+def build_with_tables(seed):
+    """Those, and residual blocks, dropout, uneven axes and vector values."""
+    models, key = build(seed), jax.random.key(seed)
+    table = jax.random.normal(key, (6, 5, 3))
+    rising = np.float32([-4, -1, 0.5, 2, 5, 10]) * (1 + seed / 8)
+    falling = np.float32([4, 3, 1, 0, -8]) * (1 + seed / 8)
+    block = Chain(Dense.init(2, 2, jnp.tanh, key=key), layers.Dropout(0.25))
+    models["networks"]["residual"] = Chain(
+        layers.Residual(block), layers.astype(Dense.init(2, 3, key=key), jnp.float16)
+    )
+    specs = [BSpline(3, boundary="free"), BSpline(1), NoInterp()]
+    periodic = [BSpline(3, boundary="periodic"), BSpline(1), NoInterp()]
+    models["splines"] |= {
+        "uneven": interp.interpolate(
+            table, specs, points=(rising, falling, None), extrapolate="line"
+        ),
+        "half_even": interp.interpolate(table, specs, points=(rising, None, None)),
+        "held": interp.interpolate(table, BSpline(2), extrapolate="reflect").scale(
+            origin=-2.0, spacing=1.5, trainable=False
+        ),
+        "vector": interp.interpolate(jnp.stack([table, -table], -1), [BSpline(3)] * 3),
+        "periodic": interp.interpolate(table, periodic),
+        "complex": interp.interpolate(table * (1 + 2j), extrapolate="flat"),
+    }
+    return models
+
+
+BUILDERS = {"0.1.0": build, "6a98bef": build_with_tables}
+
+
+def tangents():
+    """Every kind of tangent and of projector that can be pickled."""
+    weight = np.float32([[1, 2], [3, 4]])
+    return {
+        "fields": cr.Tangent(weight=weight, bias=cr.ZeroTangent(), f=cr.NoTangent()),
+        "missing": cr.not_implemented("a reason"),
+        "projectors": [cr.Symmetric(), cr.Diagonal(), cr.Masked(weight > 2)],
+    }
+
+
+def audited_arguments():
+    """Every kind of input that a file of the audit can hold."""
+    x = jnp.array([0.5, -1.5])
+    extras = {
+        "key": jax.random.key(3),
+        "narrow": x.astype(jnp.bfloat16),
+        "layer": Dense(jnp.eye(2), x, jax.nn.relu),
+        "plain": [None, "same", 3, np.dtype("int8"), (True, 2j)],
+    }
+    return x, extras
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
+def wrong_square(x, extras):
+    return x**2
+
+
+wrong_square.defvjp(lambda x, extras: (x**2, x), lambda extras, x, dy: (dy * x,))
 
 
 @jax.jit
@@ -159,8 +221,11 @@ def picklable(objects):
 
 def record(folder):
     folder.mkdir()
-    models = build(seed=1)
+    models = BUILDERS[folder.name](seed=1)
     np.savez(folder / "outputs.npz", **outputs(models))
+    (folder / "tangents.pickle").write_bytes(pickle.dumps(tangents()))
+    audit = cr.audit(wrong_square, *audited_arguments())
+    audit.reports[0].save(folder / "audit.npz")
     layers.save(folder / "saved.msgpack", models)
     (folder / "flax.msgpack").write_bytes(
         flax.serialization.to_bytes(models["networks"]["convolutional"])
@@ -173,7 +238,8 @@ def record(folder):
     promised = {
         "signatures": {name: " ".join(found) for name, found in interface().items()},
         "flags": {
-            name: " ".join(flags(*name.split())) for name in ("", "info", "check")
+            name: " ".join(flags(*name.split()))
+            for name in ("", "info", "check", "audit")
         },
     }
     (folder / "interface.json").write_text(json.dumps(promised, indent=1) + "\n")

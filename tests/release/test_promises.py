@@ -11,11 +11,13 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 
-from chainrax import layers
+from chainrax import cli, layers
+from chainrax.check._audit import archive
 from tests.release import record
 
-RELEASE = Path(__file__).parent / "0.1.0"
-PROMISED = json.loads((RELEASE / "interface.json").read_text())
+HERE = Path(__file__).parent
+LAST = HERE / list(record.BUILDERS)[-1]
+PROMISED = json.loads((LAST / "interface.json").read_text())
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
 
@@ -58,45 +60,51 @@ def test_flags(command):
     )
 
 
+@pytest.fixture(scope="module", params=record.BUILDERS)
+def release(request):
+    """The folder of each release."""
+    return HERE / request.param
+
+
 @pytest.fixture(scope="module")
-def template():
+def template(release):
     """The same models with other parameters."""
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        return record.build(seed=2)
+        return record.BUILDERS[release.name](seed=2)
 
 
-def from_orbax(template):
+def from_orbax(release, template):
     with ocp.StandardCheckpointer() as checkpointer:
-        return checkpointer.restore(RELEASE / "orbax", template)
+        return checkpointer.restore(release / "orbax", template)
 
 
-def from_pickle(_):
-    return pickle.loads((RELEASE / "models.pickle").read_bytes())
+def from_pickle(release, _):
+    return pickle.loads((release / "models.pickle").read_bytes())
 
 
-def from_flax(template):
-    models = from_pickle(template)
+def from_flax(release, template):
+    models = from_pickle(release, template)
     models["networks"]["convolutional"] = flax.serialization.from_bytes(
-        template["networks"]["convolutional"], (RELEASE / "flax.msgpack").read_bytes()
+        template["networks"]["convolutional"], (release / "flax.msgpack").read_bytes()
     )
     return models
 
 
 LOADERS = {
-    "save": lambda template: layers.load(RELEASE / "saved.msgpack", like=template),
+    "save": lambda release, like: layers.load(release / "saved.msgpack", like=like),
     "orbax": from_orbax,
     "flax": from_flax,
     "pickle": from_pickle,
-    "pickled again": lambda _: pickle.loads(pickle.dumps(from_pickle(_))),
+    "pickled again": lambda *args: pickle.loads(pickle.dumps(from_pickle(*args))),
 }
 
 
 @pytest.mark.parametrize("kind", LOADERS)
-def test_stored_models_give_the_same_outputs(kind, template):
-    models = LOADERS[kind](template)
+def test_stored_models_give_the_same_outputs(kind, release, template):
+    models = LOADERS[kind](release, template)
     assert jax.tree.structure(models) == jax.tree.structure(template)
     found = record.outputs(jax.tree.map(np.asarray, models))
-    with np.load(RELEASE / "outputs.npz") as expected:
+    with np.load(release / "outputs.npz") as expected:
         assert found.keys() == set(expected)
         for name, value in expected.items():
             tolerance = 100 * np.finfo("f4").eps + np.finfo(value.dtype).eps
@@ -105,8 +113,8 @@ def test_stored_models_give_the_same_outputs(kind, template):
             )
 
 
-def test_pickled_functions_and_classes_are_today_s():
-    stored = pickle.loads((RELEASE / "names.pickle").read_bytes())
+def test_pickled_functions_and_classes_are_today_s(release):
+    stored = pickle.loads((release / "names.pickle").read_bytes())
     now = record.public_objects()
     assert "chainrax.layers.flatten" in stored
     assert [name for name, value in stored.items() if value is not now[name]] == []
@@ -124,3 +132,27 @@ def test_new_pickles_name_no_private_module(template):
     ours = {name for name in modules if name.startswith("chainrax")}
     assert "chainrax.layers" in ours
     assert {name for name in ours if "._" in name} == set()
+
+
+def test_pickled_tangents():
+    stored = pickle.loads((LAST / "tangents.pickle").read_bytes())
+    assert repr(stored) == repr(record.tangents())
+
+
+def test_a_file_of_the_audit_repeats_its_failure(capsys):
+    target = f"{record.__file__}:wrong_square"
+    assert cli.main(["check", target, "--json", "--arg", str(LAST / "audit.npz")]) == 1
+    (result,) = json.loads(capsys.readouterr().out)["results"]
+    (finding,) = result["findings"]
+    assert finding["path"] == "args[0]"
+    assert finding["expected"] == pytest.approx(2 * finding["actual"])
+
+
+def test_a_file_of_the_audit_opens_whole():
+    with np.load(LAST / "audit.npz") as arrays:
+        stored = archive.read(arrays).args
+    given = record.audited_arguments()
+    assert jax.tree.structure(tuple(stored)) == jax.tree.structure(given)
+    for old, new in zip(*map(jax.tree.leaves, (stored, given)), strict=True):
+        assert np.all(old == new)
+        assert getattr(old, "dtype", None) == getattr(new, "dtype", None)
