@@ -18,8 +18,13 @@ MAY_IMPORT = {
     "interp": {"rules"},
     "regularizers": {"rules"},
     "layers": {"rules", "interp"},
+    "_explain": {"rules"},
+    "_audit": {"rules", "check", "_explain"},
 }
-PUBLIC = [name for name in MAY_IMPORT if name != "_support"]
+# A product may use the private names of the packages that it is built on. In return,
+# the `__init__.py` of the first of those exports it.
+BUILT_ON = {"_explain": ["rules"], "_audit": ["check", "_explain"]}
+PUBLIC = [name for name in MAY_IMPORT if not name.startswith("_")]
 MODULES = {
     ".".join(path.relative_to(SOURCE.parent).with_suffix("").parts): path
     for path in SOURCE.rglob("*.py")
@@ -27,10 +32,9 @@ MODULES = {
 UNSTABLE = ("jax.core", "jax.extend", "jax.interpreters", "jax.experimental")
 # Besides `jax_internals`, only the files that define or lower a primitive.
 MAY_USE_UNSTABLE_JAX = {
-    "chainrax._support.jax_internals",
     "chainrax.rules._lowering.linear_primitive",
     "chainrax.rules._lowering.shared_outputs",
-    "chainrax.check._audit.tap",
+    "chainrax._audit.tap",
     "chainrax.interp._core.dispatch",
     "chainrax.interp._core.prefilter",
     "chainrax.interp._core.primitives",
@@ -58,8 +62,12 @@ def test_a_package_uses_only_public_names_of_those_below_it(package):
     for path in files:
         for first, *rest in imports(path):
             assert "_src" not in rest, path
-            if first == "chainrax" and rest[0] not in (package, "_support"):
-                assert rest[0] in MAY_IMPORT[package], path
+            if first != "chainrax" or rest[0] in (package, "_support"):
+                continue
+            if path.stem == "__init__" and BUILT_ON.get(rest[0], [""])[0] == package:
+                continue
+            assert rest[0] in MAY_IMPORT[package], path
+            if rest[0] not in BUILT_ON.get(package, ()):
                 assert not any(part.startswith("_") for part in rest), path
 
 
@@ -83,7 +91,7 @@ def test_unstable_jax_is_kept_in_few_files():
         return any(name.startswith(UNSTABLE) for name in used)
 
     found = {name for name, path in MODULES.items() if is_unstable(path)}
-    assert found == MAY_USE_UNSTABLE_JAX
+    assert {x for x in found if ".jax_internals." not in x} == MAY_USE_UNSTABLE_JAX
 
 
 def test_a_folder_holds_about_a_dozen_modules_at_most():

@@ -68,8 +68,12 @@ def test_explicit_sharding_needs_no_mesh_context(backend):
     )
 
 
-def test_export_for_a_cpu_runs_on_the_xla_backend():
-    exported = jax.export.export(step("xla"), platforms=["cpu"])(IMAGES, THETA)
+@pytest.mark.parametrize("backend", ["auto", "xla"])
+def test_export_for_a_cpu_runs_on_the_xla_backend(backend):
+    function = step(backend)
+    function(IMAGES, THETA)  # What was lowered for this run must not serve the export.
+    exported = jax.export.export(function, platforms=["cpu"])(IMAGES, THETA)
+    assert "chainrax_value" not in exported.mlir_module()
     with jax.default_device(jax.devices("cpu")[0]):
         results = exported.call(IMAGES, THETA), step("xla")(IMAGES, THETA)
     chex.assert_trees_all_close(*results, rtol=1e-5)

@@ -12,7 +12,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 from chainrax import cli, layers
-from chainrax.check._audit import archive
+from chainrax._audit import archive
 from tests.release import record
 
 HERE = Path(__file__).parent

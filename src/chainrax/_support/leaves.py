@@ -8,8 +8,9 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
-from chainrax._support.jax_internals import zeros_of
+from chainrax._support.jax_internals.traces import zeros_of
 
 PyTree: TypeAlias = Any
 """Containers and models that JAX can flatten, or one bare leaf."""
@@ -52,6 +53,11 @@ def zeros_like(leaf: Leaf) -> jax.Array:
 def zero_cotangent(leaf: Leaf) -> jax.Array:
     """Like `zeros_like`, but `unreduced` for a leaf that is `reduced`."""
     return zeros_of(jax.typeof(leaf).to_ct_aval())
+
+
+def norm(array: ArrayLike) -> float:
+    """The Euclidean norm, free of the overflow of the array's own precision."""
+    return float(np.linalg.norm(np.asarray(array).astype(np.complex128)))
 
 
 def total(terms: Iterable[jax.Array]) -> jax.Array:

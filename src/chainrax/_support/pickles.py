@@ -63,8 +63,8 @@ def publish(package: str) -> None:
     package first, so the old names exist by the time that they are looked up.
     """
     namespace = sys.modules[package]
-    for name in namespace.__all__:
-        _adopt(getattr(namespace, name), package)
+    for name in vars(namespace).keys() & namespace.__all__:
+        adopt(getattr(namespace, name), package)
     for module in {f"chainrax.{old.partition(':')[0]}" for old in MOVED}:
         if module.startswith(f"{package}."):
             home = sys.modules.setdefault(module, types.ModuleType(module))
@@ -75,7 +75,7 @@ def publish(package: str) -> None:
 def publish_private(package: str, *values: Any) -> None:
     """Let pickles find private classes and functions as `package._Name`."""
     for value in values:
-        _adopt(value, package)
+        adopt(value, package)
         value.__qualname__ = f"_{value.__name__}"
         setattr(sys.modules[package], value.__qualname__, value)
 
@@ -87,8 +87,11 @@ def _find_moved(module: str, name: str) -> object:
     return pkgutil.resolve_name(f"chainrax.{new}")
 
 
-def _adopt(value: object, package: str) -> None:
-    """Methods go with their class, or doctest would pass over their examples."""
+def adopt(value: object, package: str) -> None:
+    """Make `package` the home of a class or a function.
+
+    Methods go with their class, or doctest would pass over their examples.
+    """
     for member in vars(value).values() if isinstance(value, type) else ():
         method = getattr(member, "__func__", member)
         if inspect.isfunction(method) and method.__module__ == value.__module__:

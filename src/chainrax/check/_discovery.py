@@ -9,7 +9,7 @@ from typing import Any
 
 from chainrax._support.messages import first_line
 from chainrax.check._api import checks_for
-from chainrax.check._audit.kinds import Rule, is_rule, jax_level
+from chainrax.check._kinds import Rule, is_rule, jax_level
 from chainrax.check._report import Finding, Report
 from chainrax.rules import CustomRule
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 import jax
 import numpy as np
 
-from chainrax._support.jax_internals import NEEDS_VALUES
+from chainrax._support.jax_internals.traces import NEEDS_VALUES
 from chainrax._support.leaves import is_differentiable
 from chainrax._support.parameters import floats_are_settings
 from chainrax._support.paths import leaf_paths

@@ -10,14 +10,14 @@ import traceback
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from chainrax._audit.import_hook import once_imported
 from chainrax._support.messages import first_line
-from chainrax.check._audit.import_hook import once_imported
 from chainrax.cli._errors import UsageError
 from chainrax.cli._results import Error, Job, Note, Result, Send, Step, check_options
 
 if TYPE_CHECKING:
-    from chainrax.check._audit.recorder import Recorder
-    from chainrax.check._audit.report import RuleReport
+    from chainrax._audit.recorder import Recorder
+    from chainrax._audit.report import RuleReport
 
 
 def run(job: Job, send: Send) -> None:
@@ -28,8 +28,8 @@ def run(job: Job, send: Send) -> None:
     with contextlib.ExitStack() as stack:
 
         def record() -> None:
-            from chainrax.check._audit.recorder import Recorder
-            from chainrax.cli._thinning import thinning
+            from chainrax._audit.recorder import Recorder
+            from chainrax._audit.thinning import thinning
 
             recorders.append(Recorder(options["ignore"], options["seed"]))
             stack.enter_context(recorders[0].recording(this_thread=False))
@@ -71,7 +71,7 @@ def _execute(name: str, arguments: list[str], *, is_module: bool) -> str:
 
 
 def _check(recorder: "Recorder", options: dict[str, Any], send: Send) -> None:
-    from chainrax.check._audit import api
+    from chainrax._audit import api
 
     rules = [
         (definition, log)

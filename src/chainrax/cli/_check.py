@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from chainrax.check._audit.kinds import Function
 from chainrax.check._discovery import Case, example_cases
+from chainrax.check._kinds import Function
 from chainrax.cli import _inputs, _loading
 from chainrax.cli._results import Job, Result, Send, Step, check_options
 from chainrax.rules import CustomRule

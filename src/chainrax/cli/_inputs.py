@@ -12,9 +12,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from chainrax._audit import archive
 from chainrax._support.leaves import is_differentiable
 from chainrax._support.messages import first_line
-from chainrax.check._audit import archive, kinds
+from chainrax.check import _kinds as kinds
 from chainrax.check._discovery import Case
 from chainrax.cli._errors import UsageError
 

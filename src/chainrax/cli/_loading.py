@@ -10,8 +10,8 @@ from pathlib import Path
 from types import ModuleType
 
 from chainrax._support.messages import first_line
-from chainrax.check._audit.kinds import Function
 from chainrax.check._discovery import find_rules, offered_rules
+from chainrax.check._kinds import Function
 from chainrax.cli._errors import UsageError
 from chainrax.cli._results import Error, Job, Send, Step
 from chainrax.cli._targets import import_name, module_name, rule_files

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from chainrax._support.jax_internals import is_tracer
+from chainrax._support.jax_internals.traces import is_tracer
 from chainrax.interp._arguments import (
     TOLERATED_SHIFT,
     as_array,

@@ -13,7 +13,7 @@ from chainrax.layers._base.entries import as_given, as_layer, is_bare, refuse_ti
 from chainrax.layers._base.inner_call import call_inner
 from chainrax.layers._base.keys import check_key
 from chainrax.layers._base.layer import Layer, constant
-from chainrax.layers._base.place import inside, locate
+from chainrax.layers._base.layer_path import inside, locate
 
 _UNSET: Any = object()
 

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 from chainrax._support.validation import positive_int, sizes_per_axis
 from chainrax.layers._base.dtypes import convert
 from chainrax.layers._base.layer import Layer, constant
-from chainrax.layers._base.place import locate
+from chainrax.layers._base.layer_path import locate
 from chainrax.layers._base.weight_and_bias import (
     Activation,
     activate,

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from chainrax._support.messages import describe
 from chainrax.layers._base.keys import check_key
 from chainrax.layers._base.layer import Layer, constant
-from chainrax.layers._base.place import locate
+from chainrax.layers._base.layer_path import locate
 
 
 class Dropout(Layer):

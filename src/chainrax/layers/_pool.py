@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from chainrax._support.leaves import is_differentiable
 from chainrax._support.validation import sizes_per_axis
 from chainrax.layers._base.layer import Layer, constant
-from chainrax.layers._base.place import locate
+from chainrax.layers._base.layer_path import locate
 from chainrax.layers._windows.geometry import (
     Padding,
     Sizes,

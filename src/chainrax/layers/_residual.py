@@ -17,7 +17,7 @@ from chainrax.layers._base.entries import (
 )
 from chainrax.layers._base.inner_call import call_inner
 from chainrax.layers._base.layer import Layer
-from chainrax.layers._base.place import inside, locate
+from chainrax.layers._base.layer_path import inside, locate
 
 
 class Residual(Layer):

@@ -17,7 +17,7 @@ from chainrax.layers._base.entries import as_layer, refuse_ties
 from chainrax.layers._base.fields import pixel_centres
 from chainrax.layers._base.inner_call import call_inner
 from chainrax.layers._base.layer import Layer, constant
-from chainrax.layers._base.place import inside, locate
+from chainrax.layers._base.layer_path import inside, locate
 from chainrax.layers._warps import (
     Affine,
     FreeForm,

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from chainrax._support.jax_internals import is_tracer
+from chainrax._support.jax_internals.traces import is_tracer
 from chainrax._support.leaves import PyTree
 from chainrax._support.paths import Patterns
 from chainrax.regularizers._penalty import (

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from chainrax._support.jax_internals import is_tracer
+from chainrax._support.jax_internals.traces import is_tracer
 from chainrax._support.leaves import PyTree, total
 from chainrax._support.paths import Patterns
 from chainrax._support.validation import spatial_rank

@@ -1,5 +1,8 @@
 """Tangent types, projection, and rules that work under any transform."""
 
+from typing import TYPE_CHECKING
+
+from chainrax._support.lazy import loader
 from chainrax._support.pickles import publish
 from chainrax.rules._closure import closure
 from chainrax.rules._custom_rule import CustomRule, custom_rule
@@ -11,8 +14,6 @@ from chainrax.rules._differentiate import (
     rrule_via_ad,
 )
 from chainrax.rules._errors import RuleError
-from chainrax.rules._explain.api import explain
-from chainrax.rules._explain.report import Explanation
 from chainrax.rules._hooks import (
     hook,
     ignore_derivatives,
@@ -36,6 +37,15 @@ from chainrax.rules._tangents.projectors import (
     Triangular,
 )
 from chainrax.rules._tangents.tangent import Tangent, dot
+
+if TYPE_CHECKING:
+    from chainrax._explain.api import explain
+    from chainrax._explain.report import Explanation
+else:  # `explain` is built on this package, and most programs never need it.
+    __getattr__ = loader(
+        __name__,
+        {"explain": "chainrax._explain.api", "Explanation": "chainrax._explain.report"},
+    )
 
 __all__ = [
     "CustomRule",
@@ -73,3 +83,7 @@ __all__ = [
 
 publish(__name__)
 RuleError.__module__ = "chainrax"  # as tracebacks should name it
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

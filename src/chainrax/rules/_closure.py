@@ -7,7 +7,9 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 
-from chainrax._support.jax_internals import NEEDS_VALUES, Aval, vary, varying_axes
+from chainrax._support.jax_internals.jaxprs import Aval
+from chainrax._support.jax_internals.meshes import vary, varying_axes
+from chainrax._support.jax_internals.traces import NEEDS_VALUES
 from chainrax._support.leaves import (
     Leaf,
     PyTree,

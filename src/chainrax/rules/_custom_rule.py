@@ -9,29 +9,23 @@ from typing import Any, Generic, ParamSpec, Self, TypeVar, overload
 
 import jax
 
-from chainrax._support.jax_internals import (
-    MeshAxes,
+from chainrax._support.jax_internals.custom_rules import refuses_forward_mode
+from chainrax._support.jax_internals.meshes import MeshAxes, vary, varying_axes
+from chainrax._support.jax_internals.traces import (
     is_ref,
     is_tracer,
-    refuses_forward_mode,
     refuses_symbolic_zeros,
-    vary,
-    varying_axes,
 )
 from chainrax._support.leaves import Leaf, PyTree, is_differentiable
 from chainrax._support.paths import Patterns
 from chainrax._support.validation import require_function
 from chainrax.rules._dispatch import RuleTable
 from chainrax.rules._errors import no_forward_mode_error
-from chainrax.rules._lowering.call import (
-    Call,
-    Output,
-    guard_closure,
-    is_inside_rule_of,
-    with_jax_arrays,
-)
+from chainrax.rules._lowering.call import Call, is_inside_rule_of
 from chainrax.rules._lowering.custom_jvp import as_custom_jvp
 from chainrax.rules._lowering.custom_vjp import as_custom_vjp
+from chainrax.rules._lowering.entry import guard_closure, with_jax_arrays
+from chainrax.rules._lowering.output import Output
 from chainrax.rules._pickling import is_found_by_name, owner_of, stand_in
 from chainrax.rules._signature import Arguments, Rule, Signature
 from chainrax.rules._state import Updates, write_back

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from chainrax._support.jax_internals import zeros_of
+from chainrax._support.jax_internals.traces import zeros_of
 from chainrax._support.leaves import (
     FloatFunction,
     Leaf,

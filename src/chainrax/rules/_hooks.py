@@ -8,22 +8,16 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 import numpy as np
 
-from chainrax._support.jax_internals import (
-    Aval,
-    is_eager,
-    is_ref,
-    is_tracer,
-    vary,
-    varying_axes,
-)
-from chainrax._support.leaves import Leaf, PyTree, is_differentiable, split
+from chainrax._support.jax_internals.jaxprs import Aval
+from chainrax._support.jax_internals.meshes import vary, varying_axes
+from chainrax._support.jax_internals.traces import is_eager, is_ref, is_tracer
+from chainrax._support.leaves import Leaf, PyTree, is_differentiable, norm, split
 from chainrax._support.messages import describe, name_of
 from chainrax._support.paths import leaf_paths
 from chainrax._support.validation import require_function
 from chainrax.rules._custom_rule import CustomRule
-from chainrax.rules._explain.report import norm
 from chainrax.rules._late_binding import reaches_tracer
-from chainrax.rules._lowering.call import named
+from chainrax.rules._lowering.entry import named
 from chainrax.rules._lowering.program import stage
 from chainrax.rules._lowering.shared_outputs import spread
 from chainrax.rules._tangents.markers import NoTangent, Thunk, ZeroTangent

@@ -4,7 +4,6 @@ Python looks up a closure's variables when it runs. JAX runs a rule or a pullbac
 after the call, when a loop around that call has moved its variables on.
 """
 
-import contextlib
 import dis
 import functools
 import gc
@@ -12,9 +11,8 @@ from collections.abc import Iterable, Sequence
 from types import CellType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
-import jax
-
-from chainrax._support.jax_internals import is_tracer
+from chainrax._support import closures
+from chainrax._support.jax_internals.traces import is_tracer
 from chainrax._support.leaves import is_array
 
 # Enough for a function that captures an object that holds a model.
@@ -33,13 +31,12 @@ class Bindings:
     def _record(self, value: object) -> None:
         if isinstance(value, FunctionType):
             self._functions.append(value)
-            for cell in value.__closure__ or ():
+            for _, cell, contents in closures.variables(value):
                 if id(cell) not in self._cells:
-                    with contextlib.suppress(ValueError):  # It is not assigned yet.
-                        self._cells[id(cell)] = cell, cell.cell_contents
-                        self._record(cell.cell_contents)
+                    self._cells[id(cell)] = cell, contents
+                    self._record(contents)
         elif isinstance(value, functools.partial):
-            for part in (value.func, *value.args):
+            for part in closures.held(value):
                 self._record(part)
         elif _has_rules(value):
             self._record(vars(value)["primal"])
@@ -62,20 +59,11 @@ class Bindings:
         return [_with_cells(value, fresh) for value in values]
 
 
-def own_tracers(function: object) -> list[jax.Array]:
+def own_tracers(function: Any) -> list[Any]:
     """The tracers that are the variables and defaults of a function or a partial."""
-    if isinstance(function, functools.partial):
-        values = [
-            *function.args,
-            *function.keywords.values(),
-            *own_tracers(function.func),
-        ]
-    elif isinstance(function, FunctionType):
-        cells = gc.get_referents(*function.__closure__ or ())
-        values = [*cells, *(function.__defaults__ or ())]
-    else:
-        return []
-    return list(filter(is_tracer, values))
+    found = [value for value in closures.held(function) if is_tracer(value)]
+    is_partial = isinstance(function, functools.partial)
+    return found + own_tracers(function.func) if is_partial else found
 
 
 def reaches_tracer(function: object) -> bool:
@@ -93,7 +81,7 @@ def reaches_tracer(function: object) -> bool:
 
 def _parts(value: object) -> Sequence[object]:
     if isinstance(value, FunctionType):
-        return [value.__closure__, value.__defaults__, value.__kwdefaults__]
+        return closures.held(value)  # and not its globals, which reach everything
     is_opaque = is_array(value) or isinstance(value, type | ModuleType | FrameType)
     return [] if is_opaque else gc.get_referents(value)
 
@@ -111,8 +99,7 @@ def _has_moved(cell: CellType, value: object) -> bool:
 
 def _assigned_cells(function: FunctionType) -> list[CellType]:
     names = _assigned_names(function.__code__)
-    pairs = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-    return [cell for name, cell in pairs if name in names]
+    return [x.cell for x in closures.variables(function) if x.name in names]
 
 
 @functools.lru_cache(maxsize=256)
@@ -135,7 +122,8 @@ def _with_cells(value: Any, fresh: dict[int, CellType]) -> Any:
         return copy
     if type(value) is functools.partial:
         function, *args = (_with_cells(x, fresh) for x in (value.func, *value.args))
-        return functools.partial(function, *args, **value.keywords)
+        keywords = {key: _with_cells(x, fresh) for key, x in value.keywords.items()}
+        return functools.partial(function, *args, **keywords)
     if _has_rules(value):
         copy = object.__new__(type(value))
         vars(copy).update(vars(value), primal=_with_cells(value.primal, fresh))

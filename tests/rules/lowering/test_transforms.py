@@ -16,7 +16,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import chainrax as cr
-from chainrax._support import jax_internals
+from chainrax._support.jax_internals import jaxprs
 
 
 def body(w, x, index):
@@ -206,7 +206,7 @@ def test_no_tracer_leaks(name, kind):
 
 @pytest.mark.parametrize("name", ["jit inside", "jitted shard_map", "explicit mesh"])
 def test_rules_survive_the_removal_of_jax_s_direct_tracing(name, monkeypatch):
-    monkeypatch.setattr(jax_internals, "_trace_directly", None)
+    monkeypatch.setattr(jaxprs, "_trace_directly", None)
     result = REVERSE[name](build("thunks"))
     chex.assert_trees_all_close(result, expected(name, 3), rtol=1e-4, atol=1e-4)
 

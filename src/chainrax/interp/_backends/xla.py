@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 
 from chainrax._support.leaves import total
-from chainrax.interp._backends.xla_weights import Place, locate, tap_weights
+from chainrax.interp._backends.xla_weights import Located, locate, tap_weights
 from chainrax.interp._core.basis import coefficient
 from chainrax.interp._core.plan import Axis, Order, Plan
 from chainrax.interp._core.task import Operands, Task
@@ -42,7 +42,7 @@ def _extend(plan: Plan, data: jax.Array) -> jax.Array:
     return data
 
 
-def _starts(plan: Plan, places: Sequence[Place]) -> list[jax.Array]:
+def _starts(plan: Plan, places: Sequence[Located]) -> list[jax.Array]:
     """Each window's first index along each axis of the extended coefficients."""
     pairs = zip(places, plan.all_axes, strict=True)
     return [place.anchor - axis.anchors[0] for place, axis in pairs]
@@ -54,7 +54,9 @@ def _unrolls(plan: Plan, orders: Sequence[Order]) -> bool:
     return math.prod(axis.width for axis in plan.axes) <= (9 if is_heavy else 64)
 
 
-def _unshared(places: Sequence[Place], *label: int | Sequence[Order]) -> list[Place]:
+def _unshared(
+    places: Sequence[Located], *label: int | Sequence[Order]
+) -> list[Located]:
     """The same places, which XLA cannot tell to be those of a pass with another label.
 
     XLA would store the weights and taps that passes share, which cost less to redo.
@@ -73,7 +75,7 @@ def _per_point(array: jax.Array, like: jax.Array) -> jax.Array:
 
 
 def _sum_windows(
-    plan: Plan, data: jax.Array, places: Sequence[Place], by_tap: list[jax.Array]
+    plan: Plan, data: jax.Array, places: Sequence[Located], by_tap: list[jax.Array]
 ) -> jax.Array:
     """The sum of each point's window with `tap_weights`, of shape `(P, C)`."""
     extended = _extend(plan, data)
@@ -93,7 +95,7 @@ def _sum_windows(
 
 
 def _summed_weights(
-    operands: Operands, task: Task, places: Sequence[Place], unrolled: bool
+    operands: Operands, task: Task, places: Sequence[Located], unrolled: bool
 ) -> tuple[list[jax.Array], jax.Array | bool]:
     """`tap_weights` for the weighted sum of the orders, and where all weights are 0."""
     plan, weights = task.plan, operands.weights

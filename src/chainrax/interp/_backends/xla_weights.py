@@ -21,7 +21,7 @@ from chainrax.interp._core.basis import polynomials
 from chainrax.interp._core.plan import Axis, Order, Plan, Ruler
 
 
-class Place(NamedTuple):
+class Located(NamedTuple):
     """Points along one axis.
 
     Attributes:
@@ -55,7 +55,7 @@ def _fold(mode: str, ruler: Ruler, x: jax.Array) -> tuple[jax.Array, jax.Array |
     return y, False
 
 
-def _place(axis: Axis, given: jax.Array) -> Place:
+def _place(axis: Axis, given: jax.Array) -> Located:
     shift, scale, offset, origin, lower, upper, _ = ruler = axis.ruler(given.dtype)
     if (shift, scale, offset) != (0, 1, 0):
         given = (given + shift) * scale + offset
@@ -81,10 +81,10 @@ def _place(axis: Axis, given: jax.Array) -> Place:
     index = whole.astype(jnp.int32) + origin
     anchor = jnp.clip(index, *axis.anchors)
     t = (x - whole) + (index - anchor).astype(x.dtype)
-    return Place(anchor, t, sign, filled | is_nan, is_nan)
+    return Located(anchor, t, sign, filled | is_nan, is_nan)
 
 
-def locate(plan: Plan, coords: jax.Array) -> tuple[list[Place], jax.Array]:
+def locate(plan: Plan, coords: jax.Array) -> tuple[list[Located], jax.Array]:
     """The places of `(..., D)` floats along `plan.all_axes`, and which are filled."""
     pairs = zip(plan.all_axes, plan.columns, strict=True)
     places = [_place(axis, coords[..., column]) for axis, column in pairs]
@@ -92,7 +92,7 @@ def locate(plan: Plan, coords: jax.Array) -> tuple[list[Place], jax.Array]:
 
 
 def _weight(
-    axis: Axis, place: Place, order: int, powers: np.ndarray, dtype: DTypeLike
+    axis: Axis, place: Located, order: int, powers: np.ndarray, dtype: DTypeLike
 ) -> jax.Array:
     """One derivative's weights `(P, *taps)`, from polynomials `(powers, *taps)`."""
     taps = range(1, powers.ndim)
@@ -107,7 +107,11 @@ def _weight(
 
 
 def tap_weights(
-    plan: Plan, places: Sequence[Place], order: Order, dtype: DTypeLike, unrolled: bool
+    plan: Plan,
+    places: Sequence[Located],
+    order: Order,
+    dtype: DTypeLike,
+    unrolled: bool,
 ) -> list[jax.Array]:
     """One array `(P, 1)` for each tap if `unrolled`, and else one `(P, *window, 1)`.
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.extend import core
 from jax.interpreters import mlir
 
-from chainrax._support.jax_internals import auto_sharded, vary, varying_axes
+from chainrax._support.jax_internals.meshes import auto_sharded, vary, varying_axes
 from chainrax.interp._backends import native
 
 Implementation = Callable[..., list[jax.Array]]
@@ -44,6 +44,9 @@ def define(
             )
         is_native = on_cpu and plan.backend != "xla" and not native.obstacle(plan)
         is_native &= all(aval.size != 0 for aval in ctx.avals_in)
+        # An exported program may run where the kernel is not installed.
+        is_export = ctx.module_context.lowering_parameters.for_export
+        is_native &= plan.backend == "native" or not is_export
         fallback = by_xla_on_cpu if on_cpu and by_xla_on_cpu else by_xla
         function = auto_sharded(
             functools.partial(by_kernel if is_native else fallback, **params),

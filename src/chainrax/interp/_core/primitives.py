@@ -21,7 +21,7 @@ import jax.numpy as jnp
 from jax.extend import core
 from jax.interpreters import ad, batching
 
-from chainrax._support.jax_internals import Aval
+from chainrax._support.jax_internals.jaxprs import Aval
 from chainrax._support.leaves import total
 from chainrax.interp._backends import native, xla
 from chainrax.interp._core.dispatch import alike, define

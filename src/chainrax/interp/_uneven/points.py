@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from chainrax._support.jax_internals import is_tracer
+from chainrax._support.jax_internals.traces import is_tracer
 from chainrax._support.scheduling import in_one_step
 from chainrax.interp._arguments import TOLERATED_SHIFT, as_array, locating_dtype
 

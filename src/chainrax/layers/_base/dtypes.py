@@ -8,7 +8,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from chainrax._support.leaves import Leaf, PyTree, is_array, is_inexact
 from chainrax._support.messages import describe
-from chainrax.layers._base.place import current_place, locate
+from chainrax.layers._base.layer_path import current_path, locate
 
 
 def parameter_dtype(dtype: DTypeLike, where: str) -> jnp.dtype:
@@ -53,7 +53,7 @@ def convert(
             f"{dtype} and would drop the imaginary part. Give it complex parameters, "
             f"or a real {what}."
         )
-    if current_place().strict:
+    if current_path().strict:
         raise TypeError(
             f"{locate(layer)}: the {what} is {x.dtype}, but the layer computes in "
             f"{dtype}, and the Chain is strict. Convert the {what} with "

@@ -5,19 +5,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from chainrax._support.jax_internals import is_tracer
+from chainrax._support.jax_internals.traces import is_tracer
 from chainrax._support.leaves import Leaf, PyTree, is_array, is_differentiable
 from chainrax._support.messages import describe, name_of
 from chainrax.layers._base.dtypes import float_dtypes, match_inputs
 from chainrax.layers._base.entries import as_given, refuse_untrainable
 from chainrax.layers._base.keys import key_option
-from chainrax.layers._base.place import current_place
+from chainrax.layers._base.layer_path import current_path
 from chainrax.rules import hook, strict
 
 
 def call_inner(layer: Any, x: PyTree, key: jax.Array | None) -> PyTree:
     """Call `layer` in its own precision, and name its place in any error."""
-    name, place = name_of(as_given(layer)), current_place()
+    name, place = name_of(as_given(layer)), current_path()
     options = key_option(layer, key, f"{name} at {place}")
     # A Chain does the rest for each of its own entries.
     if getattr(type(layer), "_only_calls_entries", False):

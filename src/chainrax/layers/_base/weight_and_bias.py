@@ -13,7 +13,7 @@ from chainrax._support.leaves import is_inexact
 from chainrax._support.messages import describe
 from chainrax.layers._base.dtypes import convert, parameter_dtype
 from chainrax.layers._base.keys import check_key
-from chainrax.layers._base.place import locate
+from chainrax.layers._base.layer_path import locate
 
 Activation = Callable[[jax.Array], jax.Array]
 

@@ -9,6 +9,8 @@ import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from chainrax._support import closures
+
 _CONTAINERS = (tuple, list, set, frozenset)
 _SCOPES = {
     "LOAD_DEREF": "cell",
@@ -94,35 +96,20 @@ def references(function: Any, *, narrow: bool = False) -> Iterator[tuple[str, An
     With `narrow`, code that reads `settings.scale` refers to that value alone, and not
     to all of `settings`.
     """
-    if isinstance(function, functools.partial):
-        yield from (("", part) for part in (function.func, *function.args))
-        yield from function.keywords.items()
-    elif isinstance(function, types.MethodType):
-        yield from (("", function.__func__), ("self", function.__self__))
-    elif isinstance(function, types.FunctionType):
-        yield from (("", default) for default in function.__defaults__ or ())
-        yield from (function.__kwdefaults__ or {}).items()
-        code = function.__code__
-        cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
+    yield from closures.bound(function)
+    if isinstance(function, types.FunctionType):
         scopes: dict[str, Mapping[str, Any]] = {
-            "cell": {name: _contents(cell) for name, cell in cells},
+            "cell": {x.name: x.value for x in closures.variables(function)},
             "global": function.__globals__,
             "import": sys.modules if narrow else {},
         }
-        for scope, name, *attributes in _reads(code):
+        for scope, name, *attributes in _reads(function.__code__):
             found = scopes[scope].get(name, _ABSENT)
             # A library that the function imports may be loaded only by its first call.
             if found is not _ABSENT and not (scope == "import" and is_library(found)):
                 yield name, _follow(found, attributes if narrow else ())
-    else:
+    elif not isinstance(function, functools.partial | types.MethodType):
         yield "", function.__wrapped__
-
-
-def _contents(cell: types.CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return _ABSENT
 
 
 def _follow(value: Any, attributes: Sequence[str]) -> Any:

@@ -19,7 +19,7 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
-from chainrax._support.jax_internals import is_tracer
+from chainrax._support.jax_internals.traces import is_tracer
 from chainrax.layers._constants.captures import (
     is_function,
     is_importable,

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from chainrax._support.jax_internals import is_tracer
+from chainrax._support.jax_internals.traces import is_tracer
 from chainrax.layers._constants.by_name import picklable
 from chainrax.layers._constants.captures import (
     function_name,

@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from chainrax._support.jax_internals import auto_sharded, vary
+from chainrax._support.jax_internals.meshes import auto_sharded, vary
 from chainrax._support.leaves import total
 from chainrax._support.scheduling import in_one_step
 from chainrax.layers._windows.geometry import Window, batch_sharding, make_window

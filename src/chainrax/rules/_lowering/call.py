@@ -9,80 +9,32 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from chainrax._support.jax_internals import (
+from chainrax._support.jax_internals.jaxprs import pruned
+from chainrax._support.jax_internals.traces import (
     StagingTrace,
     is_eager,
-    is_ref,
     is_tracer,
-    pruned,
-    spare_inspection,
 )
 from chainrax._support.leaves import (
     Leaf,
     PyTree,
     Skeleton,
-    is_differentiable,
-    is_inexact,
-    is_numeric,
     replaced,
     split,
 )
-from chainrax._support.messages import describe
-from chainrax._support.parameters import is_variable
-from chainrax._support.paths import leaf_paths
 from chainrax.rules import _settings
 from chainrax.rules._errors import RuleError, closure_error
 from chainrax.rules._late_binding import Bindings, own_tracers
+from chainrax.rules._lowering.entry import for_jax
+from chainrax.rules._lowering.output import Output, as_arrays
 from chainrax.rules._lowering.program import Program, stage
 from chainrax.rules._lowering.shared_outputs import may_be_shared, spread, unspread
 from chainrax.rules._signature import Arguments, Rule, Signature
 from chainrax.rules._state import Updates, Watcher, holds_state, state_error
 
 T = TypeVar("T")
-F = TypeVar("F", bound=Callable[..., Any])
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Output:
-    """A function's value, as the arrays that JAX sees and the rest of it.
-
-    Attributes:
-        marks: Inside a call, how its shared outputs were batched.
-    """
-
-    arrays: list[Leaf]
-    rest: Skeleton = dataclasses.field(metadata={"static": True})
-    marks: list[Leaf] = dataclasses.field(default_factory=list)
-
-    @classmethod
-    def of(cls, value: PyTree) -> "Output":
-        """Take a value apart."""
-        arrays, rest = split(value, is_numeric)
-        return cls(_as_arrays(arrays), rest)
-
-    def value(self) -> PyTree:
-        """The value as the user wrote it."""
-        return self.rest.fill(self.arrays)
-
-
-def _as_arrays(values: Sequence[Leaf]) -> list[jax.Array]:
-    return [x if is_tracer(x) or is_ref(x) else jnp.asarray(x) for x in values]
-
-
-def named(name: str, function: F) -> F:
-    """Give a function the name under which jaxprs and profiles show it."""
-    function.__name__ = function.__qualname__ = name
-    return function
-
-
-def for_jax(name: str, function: F) -> F:
-    """Name a function of positional arguments that only JAX will call."""
-    spare_inspection(named(name, function))
-    return function
 
 
 class _Body(NamedTuple):
@@ -229,7 +181,7 @@ class Call:
     def arguments(self, operands: Sequence[jax.Array]) -> Arguments:
         """The user's arguments, with `operands` in place of the tracers."""
         holes, leaves = self.inputs.holes, self.bindings.restore(self.inputs.leaves)
-        leaves = replaced(leaves, holes, _as_arrays(operands[: len(holes)]))
+        leaves = replaced(leaves, holes, as_arrays(operands[: len(holes)]))
         args, options = self.inputs.treedef.unflatten(leaves)
         return Arguments(args, options, self.given)
 
@@ -248,6 +200,11 @@ class Call:
             lambda *values: self._run(values)[1], list(map(jax.typeof, tracers))
         )
         return Program(pruned(program.jaxpr), program.outputs)(captured, tracers)
+
+    @property
+    def program(self) -> Program | None:
+        """The function's own trace, if it has one."""
+        return self.body and self.body.program
 
     @property
     def _used_operands(self) -> int:
@@ -279,7 +236,7 @@ class Call:
         count, program = len(self.inputs.holes), self.body.program
         constants = self.body.constants.fill(operands[count : self._used_operands])
         arrays = program.run(constants, operands[:count])
-        return Output(_as_arrays(arrays), program.outputs)
+        return Output(as_arrays(arrays), program.outputs)
 
     def plain(self) -> Callable[..., Output]:
         """`evaluate` under the function's own name, which jaxprs then show."""
@@ -312,37 +269,6 @@ class Call:
         return dataclasses.replace(
             self, inputs=inputs, bindings=Bindings([]), body=None
         )
-
-    def checked_output(self, value: PyTree, kind: str) -> Output:
-        """The value that a rule gave, which must look like the function's own."""
-        output = Output.of(value)
-        if self.body is None:
-            return output
-        arrays, own = output.arrays, self.body.program.outputs
-        fix = f"Return the same value, for example {self.name}.primal(...)."
-        if (output.rest.treedef, output.rest.holes) != (own.treedef, own.holes):
-            raise RuleError(
-                f"{self.name}: the {kind}'s value has the structure "
-                f"{output.rest.treedef}, but the function returns {own.treedef}. {fix}",
-                path="output",
-            )
-        for index, aval in enumerate(self.body.program.out_avals):
-            found = jax.typeof(arrays[index])
-            is_loose = found.weak_type or aval.weak_type
-            fits = found.dtype == aval.dtype or (
-                is_loose and is_inexact(found) == is_inexact(aval)
-            )
-            if found.shape != aval.shape or not fits:
-                path = leaf_paths(value, "output")[own.holes[index]]
-                raise RuleError(
-                    f"{self.name}: the {kind}'s value is {describe(found)} at {path}, "
-                    f"but the function returns {describe(aval)} there (shape "
-                    f"{found.shape} against {aval.shape}). {fix}",
-                    path=path,
-                )
-            if found.dtype != aval.dtype:
-                arrays[index] = arrays[index].astype(aval.dtype)
-        return Output(arrays, own)
 
     def wanted_leaves(self, perturbed: Sequence[bool]) -> list[bool]:
         """For each leaf of the positional arguments, whether it is differentiated."""
@@ -385,38 +311,3 @@ def is_inside_rule_of(primal: Callable[..., PyTree]) -> bool:
     """Whether the rule that is running now belongs to this function."""
     outer = _rule_in_progress.get()
     return outer is not None and outer[0].primal is primal
-
-
-def with_jax_arrays(arguments: Arguments) -> Arguments:
-    """Make JAX arrays of NumPy's floats, so that eager and traced dtypes agree."""
-
-    def is_numpy_float(leaf: Leaf) -> bool:
-        return isinstance(leaf, np.ndarray) and is_differentiable(leaf)
-
-    if not any(map(is_numpy_float, jax.tree.leaves(arguments.args))):
-        return arguments
-    # NNX variables stay the caller's own, so that their updates are not lost.
-    args = jax.tree.map(
-        lambda x: jnp.asarray(x) if is_numpy_float(x) else x,
-        arguments.args,
-        is_leaf=is_variable,
-    )
-    return arguments._replace(args=args)
-
-
-def guard_closure(name: str, value: Any) -> Any:
-    """Refuse to differentiate a value that depends on none of the arguments."""
-    tracers, skeleton = split(value, lambda x: is_tracer(x) and is_differentiable(x))
-    if not tracers:
-        return value
-    guarded = jax.custom_jvp(lambda *values: values)
-
-    def refuse(primals: Any, tangents: Any) -> Any:
-        if not all(
-            isinstance(t, jax.custom_derivatives.SymbolicZero) for t in tangents
-        ):
-            raise closure_error(name)
-        return primals, tangents
-
-    guarded.defjvp(refuse, symbolic_zeros=True)
-    return skeleton.fill(guarded(*tracers))

@@ -6,11 +6,13 @@ from typing import Any, NoReturn
 import jax
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
-from chainrax._support.jax_internals import zeros_of
+from chainrax._support.jax_internals.traces import zeros_of
 from chainrax._support.leaves import Leaf, is_differentiable
 from chainrax.rules._errors import no_forward_mode_error
-from chainrax.rules._lowering.call import Call, Output, for_jax
+from chainrax.rules._lowering.call import Call
+from chainrax.rules._lowering.entry import for_jax
 from chainrax.rules._lowering.linear_primitive import LinearMap, Map
+from chainrax.rules._lowering.output import Output
 from chainrax.rules._lowering.run_frule import run_frule, transposed
 from chainrax.rules._lowering.run_rrule import forward_pass
 from chainrax.rules._signature import Rule

@@ -8,15 +8,13 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jax.tree_util import Partial
 
-from chainrax._support.jax_internals import (
-    is_eager,
-    is_ref,
-    is_tracer,
-    shares_residual_layout,
-)
+from chainrax._support.jax_internals.custom_rules import shares_residual_layout
+from chainrax._support.jax_internals.traces import is_eager, is_ref, is_tracer
 from chainrax._support.leaves import Leaf
-from chainrax.rules._lowering.call import Call, Output, for_jax
+from chainrax.rules._lowering.call import Call
 from chainrax.rules._lowering.custom_jvp import as_custom_jvp
+from chainrax.rules._lowering.entry import for_jax
+from chainrax.rules._lowering.output import Output
 from chainrax.rules._lowering.run_rrule import forward_pass
 from chainrax.rules._signature import Rule
 

@@ -13,7 +13,7 @@ import jax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from chainrax._support.jax_internals import Aval
+from chainrax._support.jax_internals.jaxprs import Aval
 from chainrax._support.leaves import replaced, total
 
 Map = Callable[[Sequence[Any], Sequence[Any]], list[Any]]

@@ -5,14 +5,8 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from chainrax._support.jax_internals import (
-    NEEDS_VALUES,
-    Aval,
-    Jaxpr,
-    evaluate,
-    trace,
-    zeros_of,
-)
+from chainrax._support.jax_internals.jaxprs import Aval, Jaxpr, evaluate, trace
+from chainrax._support.jax_internals.traces import NEEDS_VALUES, zeros_of
 from chainrax._support.leaves import Leaf, PyTree, Skeleton, is_numeric, split
 from chainrax.rules._lowering.strong_zeros import run_with_zeros
 

@@ -5,7 +5,8 @@ from typing import Any
 
 import jax
 
-from chainrax._support.jax_internals import Aval, refuses_tangent_structure, zeros_of
+from chainrax._support.jax_internals.jaxprs import Aval
+from chainrax._support.jax_internals.traces import refuses_tangent_structure, zeros_of
 from chainrax._support.leaves import (
     Leaf,
     is_differentiable,
@@ -15,8 +16,9 @@ from chainrax._support.leaves import (
 )
 from chainrax._support.messages import describe
 from chainrax.rules._errors import RuleError, inside_rule
-from chainrax.rules._lowering.call import Call, Output
+from chainrax.rules._lowering.call import Call
 from chainrax.rules._lowering.linear_primitive import Map
+from chainrax.rules._lowering.output import Output, checked_output
 from chainrax.rules._lowering.program import with_strong_zeros
 from chainrax.rules._signature import Rule
 from chainrax.rules._tangents.markers import (
@@ -85,7 +87,7 @@ def _finish(call: Call, result: Any) -> tuple[Output, list[Leaf]]:
             f"{call.name}: the frule must return (value, tangent), but it returned "
             f"{describe(result)}. End it with `return y, dy`."
         )
-    output = call.checked_output(result[0], "frule")
+    output = checked_output(call.name, call.program, result[0], "frule")
     matched = Matching(call.name)
     matched.add(output.value(), result[1], "output")
     parts = output.rest.pick(checked_leaves(matched))

@@ -9,20 +9,21 @@ from typing import Any
 import jax
 import numpy as np
 
-from chainrax._support.jax_internals import (
+from chainrax._support.jax_internals.jaxprs import Aval
+from chainrax._support.jax_internals.meshes import varying_axes
+from chainrax._support.jax_internals.traces import (
     NEEDS_VALUES,
-    Aval,
     is_eager,
     is_ref,
     is_tracer,
     outside_linearization,
-    varying_axes,
 )
 from chainrax._support.leaves import Leaf, PyTree, is_differentiable, is_numeric, split
 from chainrax._support.messages import describe
 from chainrax.rules._errors import RuleError, inside_rule
 from chainrax.rules._late_binding import Bindings
-from chainrax.rules._lowering.call import Call, Output
+from chainrax.rules._lowering.call import Call
+from chainrax.rules._lowering.output import Output, checked_output
 from chainrax.rules._lowering.program import stage, with_strong_zeros
 from chainrax.rules._lowering.pullback_result import match_arguments, one_per_argument
 from chainrax.rules._signature import Arguments, Rule
@@ -159,7 +160,7 @@ def run_rrule(
             f"is a function of the cotangent, but it returned {describe(result)}. End "
             "it with `return value, pullback`."
         )
-    output = call.checked_output(result[0], "rrule")
+    output = checked_output(call.name, call.program, result[0], "rrule")
     types = Output(list(map(_cotangent_type, output.arrays)), output.rest)
     avals = list(map(_cotangent_type, operands))
     return output, Pullback(

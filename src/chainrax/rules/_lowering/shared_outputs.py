@@ -16,14 +16,14 @@ import jax.numpy as jnp
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from chainrax._support.jax_internals import (
+from chainrax._support.jax_internals.custom_rules import body_of
+from chainrax._support.jax_internals.jaxprs import (
     Equation,
     Jaxpr,
-    called_jaxpr,
     inner_jaxprs,
     interpret,
-    is_ref,
 )
+from chainrax._support.jax_internals.traces import is_ref
 from chainrax._support.leaves import is_inexact
 
 
@@ -31,7 +31,7 @@ def _sources(jaxpr: Jaxpr, inputs: Sequence[int]) -> list[int]:
     """For each output, the joined bits of the inputs that it surely depends on."""
 
     def step(eqn: Equation, operands: list[int]) -> list[int]:
-        if (inner := called_jaxpr(eqn, through_rules=True)) is not None:
+        if (inner := body_of(eqn)) is not None:
             return _sources(inner, operands)
         if len(jaxpr.outvars) > 1 and inner_jaxprs(eqn):
             return [0] * len(eqn.outvars)  # A loop or a branch may keep them apart.

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from chainrax._support.jax_internals import (
+from chainrax._support.jax_internals.jaxprs import (
     Aval,
     Equation,
     Jaxpr,
@@ -23,8 +23,8 @@ from chainrax._support.jax_internals import (
     interpret,
     scan_operands,
     while_parts,
-    zeros_of,
 )
+from chainrax._support.jax_internals.traces import zeros_of
 from chainrax._support.leaves import Leaf, is_inexact, replaced
 
 # Which inputs a value comes from, as bits.

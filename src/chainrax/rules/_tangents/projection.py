@@ -7,12 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from chainrax._support.jax_internals import (
-    Aval,
-    MeshAxes,
-    is_tracer,
-    vary,
-)
+from chainrax._support.jax_internals.jaxprs import Aval
+from chainrax._support.jax_internals.meshes import MeshAxes, vary
+from chainrax._support.jax_internals.traces import is_tracer
 from chainrax._support.leaves import (
     Leaf,
     PyTree,

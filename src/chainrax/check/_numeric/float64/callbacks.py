@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from chainrax._support.jax_internals import Aval, Equation
+from chainrax._support.jax_internals.jaxprs import Aval, Equation
 from chainrax._support.leaves import is_inexact
 from chainrax.check._numeric import tolerances as tol
 from chainrax.check._numeric.float64.traits import Traits

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from chainrax._support import jax_internals as internals
-from chainrax._support.jax_internals import Aval, Equation, Jaxpr
+from chainrax._support.jax_internals import custom_rules, jaxprs
+from chainrax._support.jax_internals.jaxprs import Aval, Equation, Jaxpr
 from chainrax._support.leaves import is_inexact
 from chainrax.check._numeric import tolerances as tol
 from chainrax.check._numeric.float64.callbacks import HostCall
@@ -44,7 +44,7 @@ class Widener:
 
     def _run(self, jaxpr: Jaxpr, *inputs: Any) -> Values:
         outer, self._reads_bits = self._reads_bits, False
-        results = internals.interpret(jaxpr, inputs, self._step, self._constant)
+        results = jaxprs.interpret(jaxpr, inputs, self._step, self._constant)
         self._reads_bits = outer
         return results
 
@@ -70,12 +70,12 @@ class Widener:
     def _step(self, eqn: Equation, values: Values) -> Values:
         name = eqn.primitive.name
         self._observe(eqn)
-        if (body := internals.called_jaxpr(eqn, through_rules=True)) is not None:
+        if (body := custom_rules.body_of(eqn)) is not None:
             return self._run(body, *values)
         if name == "while":
             return self._bounded_loop(eqn, values)
-        if internals.is_control_flow(eqn):
-            return internals.rerun_control_flow(eqn, values, self._run)
+        if jaxprs.is_control_flow(eqn):
+            return jaxprs.rerun_control_flow(eqn, values, self._run)
         if name == "reduce_precision":
             return values
         if name in ("debug_callback", "debug_print"):
@@ -87,9 +87,9 @@ class Widener:
         if (body := self._once(eqn, lambda: self._implementation(eqn))) is not None:
             return self._run(body, *values)
         if not any(is_inexact(var.aval) for var in (*eqn.invars, *eqn.outvars)):
-            return internals.bind(eqn, values)
+            return jaxprs.bind(eqn, values)
         try:
-            results = internals.bind(eqn, values, self._wide_params(eqn))
+            results = jaxprs.bind(eqn, values, self._wide_params(eqn))
         except Exception:
             return self._as_given(eqn, values)
         return self._turn_vectors(eqn, self._widen_results(results))
@@ -102,7 +102,7 @@ class Widener:
 
     def _implementation(self, eqn: Equation) -> Jaxpr | None:
         with jax.enable_x64(self._x64):
-            return internals.implementation(eqn)
+            return jaxprs.implementation(eqn)
 
     def _observe(self, eqn: Equation) -> None:
         name, traits = eqn.primitive.name, self.traits
@@ -120,7 +120,7 @@ class Widener:
                 traits.narrowest = after.dtype
 
     def _wide_params(self, eqn: Equation) -> dict[str, Any]:
-        params = internals.retrace_reductions(eqn, self._reduction)
+        params = jaxprs.retrace_reductions(eqn, self._reduction)
         for key, value in params.items():
             if isinstance(value, np.dtype) and jnp.issubdtype(value, jnp.inexact):
                 params[key] = widest(value)
@@ -134,7 +134,7 @@ class Widener:
             jax.ShapeDtypeStruct(a.shape, widest(a.dtype) if is_inexact(a) else a.dtype)
             for a in avals
         ]
-        return internals.trace(lambda *inputs: Widener(body)(inputs), types)[0]
+        return jaxprs.trace(lambda *inputs: Widener(body)(inputs), types)[0]
 
     def _as_given(self, eqn: Equation, values: Values) -> Values:
         self.traits.opaque |= any(word in eqn.primitive.name for word in _FOREIGN)
@@ -142,9 +142,9 @@ class Widener:
         narrow = [x.astype(v.aval.dtype) if is_inexact(v.aval) else x for x, v in pairs]
         # Floats made of integers alone, as random draws are, lose nothing of the point.
         moves = self._reads_bits or any(
-            is_inexact(var.aval) and not internals.is_literal(var) for var in eqn.invars
+            is_inexact(var.aval) and not jaxprs.is_literal(var) for var in eqn.invars
         )
-        return self._widen_results(internals.bind(eqn, narrow), loses_digits=moves)
+        return self._widen_results(jaxprs.bind(eqn, narrow), loses_digits=moves)
 
     def _widen_results(self, results: Values, *, loses_digits: bool = True) -> Values:
         for n, result in enumerate(results := list(results)):
@@ -156,7 +156,7 @@ class Widener:
 
     def _bounded_loop(self, eqn: Equation, values: Values) -> Values:
         """A while loop that gives NaN where a step has kept it from converging."""
-        *parts, start = internals.while_parts(eqn, values)
+        *parts, start = jaxprs.while_parts(eqn, values)
         test, body = (functools.partial(self._run, j, *consts) for j, consts in parts)
 
         def goes_on(state: tuple[Any, Values]) -> jax.Array:

@@ -1,0 +1,167 @@
+"""Keeping a few of a rule's calls, however many it has."""
+
+import dataclasses
+import functools
+import heapq
+import math
+from collections.abc import Callable, Hashable, Sequence
+
+import numpy as np
+
+from chainrax._audit.site import Recording, Site
+
+# A rule keeps calls of this many signatures, and admits none once it holds this much.
+_SIGNATURES, _RULE_BYTES = 16, 64 * 2**20
+# A signature keeps this many calls at random, or as many as fit, but at least one.
+_CALLS, _SIGNATURE_BYTES = 128, 2**20
+# Extremes are followed for this many arrays, up to this size. A larger array has a wide
+# range of values in any call.
+_EXTREME_ARRAYS, _EXTREME_BYTES = 4, 2**16
+# For larger calls, extremes are sought in this many, and from then on at this stride.
+_EARLY_CALLS, _STRIDE = 256, 16
+# The late call is replaced each time that the run has grown by this share.
+_LATE_SHARE = 1 / 64
+
+
+class Sample:
+    """Calls of one signature: the first, a late one, a uniform draw and the extremes.
+
+    A rule that is wrong only in places is most often so at large values or near zero.
+    """
+
+    def __init__(self, rng: np.random.Generator) -> None:
+        self._rng, self._count, self._batches = rng, 0, 0
+        self._first: list[Recording] = []
+        self._late: list[Recording] = []
+        self._late_batch = 0
+        self._drawn: list[tuple[float, int, Recording]] = []  # a heap, by random ticket
+        self._extremes: dict[tuple[int, int], tuple[float, Recording]] = {}
+
+    def calls(self) -> list[Recording]:
+        """The kept calls, with the drawn ones last and no two alike."""
+        extremes = [call for _, call in self._extremes.values()]
+        drawn = [call for _, _, call in sorted(self._drawn, key=lambda entry: entry[1])]
+        distinct: dict[Hashable, Recording] = {}
+        for call in [*self._first, *extremes, *self._late, *drawn]:
+            distinct.setdefault(tuple(hash(x.tobytes()) for x in call.arrays), call)
+        return list(distinct.values())
+
+    @property
+    def nbytes(self) -> int:
+        """About how much memory the calls take."""
+        kept = 2 + len(self._drawn) + len(self._extremes)
+        return kept * sum(call.nbytes for call in self._first)
+
+    def offer(
+        self, site: Site, arrays: Sequence[np.ndarray], batch: Sequence[int]
+    ) -> None:
+        """Consider each member of a batch of calls."""
+
+        @functools.cache
+        def copy(member: int) -> Recording:
+            index = np.unravel_index(member, batch) if batch else ()
+            return Recording(
+                site, [np.array(x[_within(index, x.shape)]) for x in arrays]
+            )
+
+        self._first = self._first or [copy(0)]
+        self._draw(math.prod(batch), copy)
+        self._batches += 1
+        if self._batches > self._late_batch * (1 + _LATE_SHARE):
+            self._late, self._late_batch = [copy(0)], self._batches
+        size, is_late = self._first[0].nbytes, self._batches > _EARLY_CALLS
+        is_skipped = size > _EXTREME_BYTES and is_late and self._batches % _STRIDE
+        if is_skipped or size > _SIGNATURE_BYTES:
+            return
+        for number in list(site.paths)[:_EXTREME_ARRAYS]:
+            if 0 < self._first[0].arrays[number].nbytes <= _EXTREME_BYTES:
+                self._follow_extremes(number, arrays[number], batch, copy)
+
+    def _draw(self, members: int, copy: Callable[[int], Recording]) -> None:
+        room = min(max(_SIGNATURE_BYTES // max(self._first[0].nbytes, 1), 1), _CALLS)
+        tickets = self._rng.random(members)
+        for member in np.argsort(-tickets)[:room].tolist():
+            is_full = len(self._drawn) == room
+            if is_full and tickets[member] <= self._drawn[0][0]:
+                break
+            entry = tickets[member], self._count + member, copy(member)
+            (heapq.heapreplace if is_full else heapq.heappush)(self._drawn, entry)
+        self._count += members
+
+    def _follow_extremes(
+        self,
+        number: int,
+        array: np.ndarray,
+        batch: Sequence[int],
+        copy: Callable[[int], Recording],
+    ) -> None:
+        values = array.real.astype(np.float64)
+        values[~np.isfinite(values)] = np.nan
+        for kind, scores in enumerate((values, -values, -np.abs(values))):
+            best = np.fmax.reduce(scores, axis=None)
+            if best > self._extremes.get((number, kind), (-np.inf,))[0]:
+                index = np.argwhere(scores == best)[0][: len(batch)]
+                member = int(np.ravel_multi_index(tuple(index), batch)) if batch else 0
+                self._extremes[number, kind] = best, copy(member)
+
+
+def _within(index: Sequence[np.intp], shape: Sequence[int]) -> tuple[int, ...]:
+    """An array that a `vmap` does not map has one entry for all members."""
+    return tuple(min(int(i), size - 1) for i, size in zip(index, shape, strict=False))
+
+
+@dataclasses.dataclass
+class Usage:
+    """Paths of a rule's leaves. A set is empty if the program gave no sign.
+
+    Attributes:
+        inputs: The inputs that had a tangent.
+        pushed: Of several outputs, those for which the rule gave a tangent.
+        pulled: Of several outputs, those that got a cotangent.
+    """
+
+    inputs: set[str] = dataclasses.field(default_factory=set)
+    pushed: set[str] = dataclasses.field(default_factory=set)
+    pulled: set[str] = dataclasses.field(default_factory=set)
+
+
+class Log:
+    """What is known of one rule.
+
+    Attributes:
+        count: How often it ran. Each member of a `vmap` counts.
+        samples: The kept calls, by signature.
+        is_partial: Whether some signatures found no room.
+        usage: What the program differentiated, in any call.
+        problem: Why a call could not be recorded.
+    """
+
+    def __init__(self, seed: int) -> None:
+        self.count, self.is_partial, self.problem = 0, False, ""
+        self.samples: dict[Hashable, Sample] = {}
+        self.usage = Usage()
+        self._rng, self._newcomers = np.random.default_rng(seed), 0
+
+    def offer(
+        self, site: Site, signature: Hashable, arrays: Sequence[np.ndarray], depth: int
+    ) -> None:
+        """Count a call, or a batch with `depth` leading axes, and perhaps keep some."""
+        batch = np.broadcast_shapes(*(x.shape[:depth] for x in arrays)) if depth else ()
+        self.count += math.prod(batch)
+        if math.prod(batch) and (signature in self.samples or self._make_room()):
+            sample = self.samples.get(signature) or Sample(self._rng)
+            self.samples[signature] = sample
+            sample.offer(site, arrays, batch)
+
+    def _make_room(self) -> bool:
+        """Once full, a late signature displaces an earlier one ever more rarely."""
+        self._newcomers += 1
+        held = sum(sample.nbytes for sample in self.samples.values())
+        if len(self.samples) < _SIGNATURES and held < _RULE_BYTES:
+            return True
+        self.is_partial = True
+        place = self._rng.integers(self._newcomers)
+        if not 0 < place < len(self.samples):
+            return False
+        del self.samples[list(self.samples)[place]]
+        return True

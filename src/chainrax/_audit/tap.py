@@ -1,0 +1,161 @@
+"""Two primitives that report on a rule's call, and change no value.
+
+One hands the inputs to Python whenever it runs. `jax.debug.callback` alone would be
+unrolled by `vmap`, would not say which inputs are differentiated, and costs many times
+as much for each call. The other tells which outputs are differentiated.
+"""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
+
+from chainrax._support.jax_internals.jaxprs import (
+    Equation,
+    Jaxpr,
+    inner_equations,
+    without_effects,
+)
+from chainrax._support.leaves import replaced
+
+
+class Listener(Protocol):
+    """What a tap reports to."""
+
+    counts: bool
+    """Whether it wants the arrays. If not, compiled code need not compute them."""
+
+    def receive(self, arrays: Sequence[np.ndarray], depth: int) -> None:
+        """Take arrays that last only until it returns.
+
+        Each has one leading axis for each of `depth` enclosing `vmap`s, of size 1 where
+        it is not mapped.
+        """
+
+    def differentiate(self, flags: Sequence[bool]) -> None:
+        """Learn which of the operands have a tangent."""
+
+    def push(self, outputs: Sequence[str]) -> None:
+        """Learn that the rule gave a tangent for the outputs at these paths."""
+
+    def pull(self, outputs: Sequence[str]) -> None:
+        """Learn that the outputs at these paths got a cotangent."""
+
+
+def tap(listener: Listener, operands: Sequence[Any]) -> None:
+    """Report the operands' values to `listener`, under any transform."""
+    _tap_p.bind(*operands, listener=listener, depth=0)
+
+
+def watch(
+    listener: Listener, outputs: Sequence[Any], paths: Sequence[str]
+) -> list[Any]:
+    """The outputs as they are, but `listener` learns how they are differentiated."""
+    return _watch_p.bind(*outputs, listener=listener, paths=tuple(paths))
+
+
+def tapped_bytes(jaxpr: Jaxpr) -> int:
+    """How much a program hands to Python, with each loop counted as one turn."""
+    return sum(
+        atom.aval.size * atom.aval.dtype.itemsize
+        for eqn in _sources_of_effects(jaxpr.eqns)
+        if eqn.primitive is _tap_p and eqn.params["listener"].counts
+        for atom in eqn.invars
+    )
+
+
+def without_taps(jaxpr: Jaxpr) -> Jaxpr | None:
+    """The program as if it were not recorded, or None if it has effects of its own."""
+    if any(eqn.primitive is not _tap_p for eqn in _sources_of_effects(jaxpr.eqns)):
+        return None
+    return without_effects(jaxpr, lambda eqn: eqn.primitive is _tap_p)
+
+
+def _sources_of_effects(eqns: Iterable[Equation]) -> Iterator[Equation]:
+    for eqn in (eqn for eqn in eqns if eqn.effects):
+        inner = list(_sources_of_effects(inner_equations(eqn)))
+        yield from inner or [eqn]
+
+
+def _run(*operands: Any, listener: Listener, depth: int) -> list[Any]:
+    with jax.transfer_guard("allow"):
+        listener.receive(list(map(np.asarray, operands)), depth)
+    return []
+
+
+@functools.cache
+def _effects() -> Any:
+    """Those of a debug callback, which every transform allows and none removes."""
+    return jax.make_jaxpr(lambda: jax.debug.callback(print))().effects
+
+
+def _jvp(primals: Any, tangents: Any, *, listener: Listener, depth: int) -> Any:
+    listener.differentiate([type(tangent) is not ad.Zero for tangent in tangents])
+    return _tap_p.bind(*primals, listener=listener, depth=depth), []
+
+
+def _batch(operands: Any, axes: Any, *, listener: Listener, depth: int) -> Any:
+    leading = [
+        jnp.expand_dims(x, 0) if axis is None else jnp.moveaxis(x, axis, 0)
+        for x, axis in zip(operands, axes, strict=True)
+    ]
+    return _tap_p.bind(*leading, listener=listener, depth=depth + 1), []
+
+
+def _lower(ctx: Any, *operands: Any, listener: Listener, depth: int) -> Any:
+    if not listener.counts:
+        return []
+    run: Callable[..., Any] = functools.partial(_run, listener=listener, depth=depth)
+    devices = ctx.module_context.axis_context
+    if isinstance(devices, mlir.ShardingContext) and devices.num_devices == 1:
+        results, _, _ = mlir.emit_python_callback(
+            ctx, run, None, list(operands), ctx.avals_in, [], has_side_effect=True
+        )
+        return results
+    # Only JAX's own callback knows how to gather from a mesh.
+    gather = mlir.lower_fun(lambda *arrays: jax.debug.callback(run, *arrays) or [])
+    return gather(ctx, *operands)
+
+
+_tap_p = core.Primitive("chainrax_record")
+_tap_p.multiple_results = True
+_tap_p.def_impl(_run)
+_tap_p.def_effectful_abstract_eval(lambda *avals, **params: ([], _effects()))
+ad.primitive_jvps[_tap_p] = _jvp
+ad.primitive_transposes[_tap_p] = lambda _, *operands, **params: [None] * len(operands)
+batching.primitive_batchers[_tap_p] = _batch
+mlir.register_lowering(_tap_p, _lower, cacheable=False)
+
+
+def _watch_jvp(primals: Any, tangents: Any, *, listener: Listener, paths: Any) -> Any:
+    live = [n for n, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
+    listener.push([paths[n] for n in live])
+    watched = watch(listener, [tangents[n] for n in live], [paths[n] for n in live])
+    return primals, replaced(tangents, live, watched)
+
+
+def _watch_transpose(cts: Any, *operands: Any, listener: Listener, paths: Any) -> Any:
+    pairs = zip(paths, cts, strict=True)
+    listener.pull([path for path, ct in pairs if type(ct) is not ad.Zero])
+    return [
+        ct if ad.is_undefined_primal(operand) else None
+        for ct, operand in zip(cts, operands, strict=True)
+    ]
+
+
+_watch_p = core.Primitive("chainrax_watch")
+_watch_p.multiple_results = True
+_watch_p.def_impl(lambda *operands, **params: operands)
+_watch_p.def_abstract_eval(lambda *avals, **params: avals)
+ad.primitive_jvps[_watch_p] = _watch_jvp
+ad.primitive_transposes[_watch_p] = _watch_transpose
+batching.primitive_batchers[_watch_p] = lambda operands, axes, **params: (
+    _watch_p.bind(*operands, **params),
+    axes,
+)
+mlir.register_lowering(_watch_p, lambda ctx, *operands, **params: operands)

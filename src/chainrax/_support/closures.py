@@ -1,0 +1,48 @@
+"""The one step from a function to what it holds. Each caller goes to its own depth."""
+
+import functools
+from collections.abc import Iterator
+from types import CellType, FunctionType, MethodType
+from typing import NamedTuple
+
+
+class Variable(NamedTuple):
+    """A variable that a function closes over, and what it holds now."""
+
+    name: str
+    cell: CellType
+    value: object
+
+
+def variables(function: object) -> Iterator[Variable]:
+    """The variables of a Python function's closure. Other callables have none."""
+    if not isinstance(function, FunctionType):
+        return
+    cells = function.__closure__ or ()
+    for name, cell in zip(function.__code__.co_freevars, cells, strict=True):
+        try:
+            value = cell.cell_contents
+        except ValueError:  # The enclosing function has not assigned it yet.
+            continue
+        yield Variable(name, cell, value)
+
+
+def bound(function: object) -> Iterator[tuple[str, object]]:
+    """What was given to a function ahead of its call, by name where it has one.
+
+    That is a function's defaults, and the function and arguments of a partial or a
+    method. Unlike a variable, none of these can change later.
+    """
+    if isinstance(function, functools.partial):
+        yield from (("", part) for part in (function.func, *function.args))
+        yield from function.keywords.items()
+    elif isinstance(function, MethodType):
+        yield from (("", function.__func__), ("self", function.__self__))
+    elif isinstance(function, FunctionType):
+        yield from (("", default) for default in function.__defaults__ or ())
+        yield from (function.__kwdefaults__ or {}).items()
+
+
+def held(function: object) -> list[object]:
+    """All that a function holds itself: what is bound, and then its variables."""
+    return [x for _, x in bound(function)] + [x.value for x in variables(function)]

@@ -1,0 +1,26 @@
+"""Where in the user's code an equation was made."""
+
+from typing import NamedTuple
+
+from chainrax._support.jax_internals.jaxprs import Equation
+
+
+class Frame(NamedTuple):
+    """One call in the Python stack."""
+
+    file: str
+    line: int
+    function: str
+
+
+def frames(eqn: Equation) -> list[Frame]:
+    """The stack that made the equation, innermost first, up to the enclosing jaxpr."""
+    traceback = eqn.source_info.traceback
+    stack = traceback.frames if traceback else ()
+    return [Frame(f.file_name, f.line_num, f.function_name) for f in stack]
+
+
+def named_scopes(eqn: Equation) -> list[str]:
+    """The `jax.named_scope`s around the equation, up to the enclosing jaxpr."""
+    stack = eqn.source_info.name_stack.stack
+    return [entry.name for entry in stack if type(entry).__name__ == "Scope"]

@@ -1,0 +1,125 @@
+"""Which transforms are running, and what JAX raises under them."""
+
+import inspect
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core
+from jax.interpreters import ad
+
+from chainrax._support.jax_internals.jaxprs import DEBUG_INFO, Aval
+
+NEEDS_VALUES = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+    jax.errors.NonConcreteBooleanIndexError,
+)
+"""What tracing raises for code that runs only on concrete arrays."""
+
+
+DIFFERENTIATING_TRACES = {"JVPTrace", "LinearizeTrace"}
+_EAGER_TRACES = {*DIFFERENTIATING_TRACES, "JaxprTrace", "EvalTrace"}
+
+
+_ANY_ARGUMENTS = inspect.signature(lambda *operands: None)
+
+
+def spare_inspection(function: Any) -> None:
+    """Tell JAX about a function of `*operands`, which it else inspects in each call.
+
+    That takes a seventh of the time of tracing a small rule.
+    """
+    code = function.__code__
+    place = f"{function.__name__} at {code.co_filename}:{code.co_firstlineno}"
+    function.__signature__ = _ANY_ARGUMENTS
+    function.__fun_debug_info__ = DEBUG_INFO._replace(func_src_info=place)
+
+
+def is_tracer(leaf: object) -> bool:
+    """Whether `leaf` belongs to a running transform."""
+    return isinstance(leaf, jax.core.Tracer)
+
+
+def is_ref(leaf: object) -> bool:
+    """Whether `leaf` is a mutable `jax.Ref`, traced or not."""
+    return isinstance(leaf, jax.Ref)
+
+
+def is_staging() -> bool:
+    """Whether operations on concrete arrays are being traced, as under `jit`."""
+    return is_tracer(jax.lax.neg(np.float32(0)))
+
+
+def running_transforms() -> Iterator[Any]:
+    """The traces that an operation would pass through now, innermost first."""
+    trace = core.find_top_trace(())
+    while trace is not None:
+        yield trace
+        trace = getattr(trace, "parent_trace", None)
+
+
+def is_eager() -> bool:
+    """Whether operations run at once: nothing but differentiation is going on."""
+    return all(type(t).__name__ in _EAGER_TRACES for t in running_transforms())
+
+
+def is_top_level() -> bool:
+    """Whether no transform at all is running."""
+    return type(core.find_top_trace(())).__name__ == "EvalTrace"
+
+
+class StagingTrace:
+    """The innermost trace that is making a jaxpr now, such as that of a `jit`."""
+
+    def __init__(self) -> None:
+        traces = running_transforms()
+        own = next((t for t in traces if type(t).__name__ == "DynamicJaxprTrace"), None)
+        self._trace = None if own is None else weakref.ref(own)
+
+    def has_outlived(self, values: Iterable[object]) -> bool:
+        """Whether it has ended, and one of its tracers is among `values`.
+
+        JAX does not notice that until it compiles, and then cannot name the cause.
+        """
+        own = self._trace and self._trace()
+        if own is None or any(own is trace for trace in running_transforms()):
+            return False
+        return any(getattr(x, "_trace", None) is own for x in values if is_tracer(x))
+
+
+def outside_linearization(values: Sequence[object]) -> AbstractContextManager[Any]:
+    """For work on `values` alone, skip the trace that picks out a JVP's linear part.
+
+    That trace wraps even known arrays, and a closure would keep them past its end.
+    """
+    trace: Any = core.find_top_trace(())
+    if type(trace).__name__ != "JaxprTrace" or any(
+        type(value).__name__ == "JaxprTracer" for value in values
+    ):
+        return nullcontext()
+    return core.set_current_trace(trace.parent_trace)
+
+
+def zeros_of(aval: Aval) -> jax.Array:
+    """Zeros of a type, and so with its sharding."""
+    return ad.zeros_like_aval(aval)
+
+
+def refuses_symbolic_zeros(error: Exception) -> bool:
+    """Whether an eager `shard_map` raised this for a rule with symbolic zeros."""
+    return "symbolic_zeros support with shard_map" in str(error)
+
+
+def lacks_axis_name(error: Exception) -> bool:
+    """Whether JAX raised this for a collective outside its `vmap` or `shard_map`."""
+    return "unbound axis name" in str(error).lower()
+
+
+def refuses_tangent_structure(error: Exception) -> bool:
+    """Whether `jax.jvp` raised this for tangents that are unlike their primals."""
+    return "arguments to jax.jvp must have the same tree structure" in str(error)
