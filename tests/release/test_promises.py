@@ -18,6 +18,8 @@ from tests.release import record
 HERE = Path(__file__).parent
 LAST = HERE / list(record.BUILDERS)[-1]
 PROMISED = json.loads((LAST / "interface.json").read_text())
+# Parameters whose defaults have changed since. The changelog gives each upgrade step.
+CHANGED: dict[str, list[str]] = {}
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
 
@@ -25,7 +27,8 @@ def breaks(old, new):
     """The ways in which a call that suited the `old` parameters could fail now."""
     positional = [[p for p in side if ":POSITIONAL" in p] for side in (old, new)]
     problems = [f"{p} is gone or changed" for p in old if p not in new]
-    if positional[1][: len(positional[0])] != positional[0]:
+    names = [[p.partition(":")[0] for p in side] for side in positional]
+    if names[1][: len(names[0])] != names[0]:
         problems.append("the order changed")
     needed = [p for p in new if p not in old and "=" not in p and ":VAR_" not in p]
     return problems + [f"{p} is new, and has no default" for p in needed]
@@ -50,7 +53,8 @@ def test_public_names_and_signatures():
         name: breaks(old.split(" ") if old else [], " ".join(now[name]).split())
         for name, old in PROMISED["signatures"].items()
     }
-    assert {name: found for name, found in problems.items() if found} == {}
+    changed = {name: [x.partition(":")[0] for x in xs] for name, xs in problems.items()}
+    assert {name: found for name, found in changed.items() if found} == CHANGED
 
 
 @pytest.mark.parametrize("command", PROMISED["flags"])
