@@ -212,6 +212,38 @@ class Interpolant:
             fields.update(zip(_AXES, structure.unflatten(arrays), strict=True))
         return cls(**fields, shape=shape, spec=spec, _recipe=recipe, _dtype=dtype)
 
+    def _axes(self) -> dict[str, Any]:
+        """The origin, the spacing and the points, by the end of their paths."""
+        named = {".origin": self.origin, ".spacing": self.spacing}
+        named |= {f".points[{k}]": x for k, x in enumerate(self.points or ())}
+        return {name: x for name, x in named.items() if x is not None}
+
+    def _without_axes(self) -> Self:
+        """What is left to store beside `_axes`."""
+        return dataclasses.replace(self, origin=None, spacing=None, points=None)
+
+    def _options(self) -> dict[str, str]:
+        """The constants that decide what the coefficients mean."""
+        return {"shape": str(self.shape), "spec": str(self.spec)}
+
+    def _with_first_defaults(self, has_fill: bool) -> Self:
+        """Read the options that were left open as the first releases did."""
+        return self
+
+    def _restored(
+        self, where: str, bare: Self, axes: dict[str, np.ndarray], complete: bool
+    ) -> Self:
+        """This spline with what was stored of `_without_axes` and of `_axes`."""
+        own = self._axes()
+        if extra := axes.keys() - own.keys():
+            raise ValueError(f"{where} has {min(extra)}, which the model lacks.")
+        own |= {name: x.astype(own[name].dtype) for name, x in axes.items()}
+        points = self.points and tuple(
+            own.get(f".points[{k}]") for k in range(len(self.points))
+        )
+        origin, spacing = own.get(".origin"), own.get(".spacing")
+        return dataclasses.replace(bare, origin=origin, spacing=spacing, points=points)
+
     def _checked(self, coords: Sequence[ArrayLike]) -> list[jax.Array]:
         if len(coords) != len(self.spec):
             raise ValueError(

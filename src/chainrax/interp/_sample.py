@@ -26,7 +26,7 @@ def sample(
     *,
     boundary: str | Sequence[str | None] | None = None,
     grid: str | Sequence[str] = "on_cell",
-    extrapolate: str | Sequence[str] = "fill",
+    extrapolate: str | Sequence[str | None] | None = "fill",
     fill: ArrayLike | Sequence[float] = 0.0,
     prefilter: bool = True,
     backend: str = "auto",
@@ -176,7 +176,7 @@ def _plan(
     degree: int | Sequence[int],
     boundary: str | Sequence[str | None] | None,
     grid: str | Sequence[str],
-    extrapolate: str | Sequence[str],
+    extrapolate: str | Sequence[str | None] | None,
     prefilter: bool,
     backend: str,
     fill_is_zero: bool = False,
@@ -186,7 +186,7 @@ def _plan(
     options = {"degree": degree, "boundary": boundary, "grid": grid}
     by_axis = [per_axis(where, name, x, len(sizes)) for name, x in options.items()]
     modes = per_axis(where, "extrapolate", extrapolate, len(sizes))
-    modes = checked_extrapolations(where, modes)
+    modes = checked_extrapolations(where, [m or "fill" for m in modes])
     if fill_is_zero and not prefilter:
         modes = tuple("zeros" if mode == "blend" else mode for mode in modes)
     return make_pipeline(

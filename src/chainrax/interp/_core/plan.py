@@ -84,6 +84,14 @@ class Axis:
         return (taps(self.basis) - 1) // 2
 
     @property
+    def last_from_left(self) -> bool:
+        """Whether a point on the last sample belongs to the piece on its left.
+
+        The half cell on its right is level, so the identity warp would have no slope.
+        """
+        return self.basis == 1 and self.ends == "symmetric" and self.size > 1
+
+    @property
     def reach(self) -> range:
         """The indices that windows read, with those beyond the ends."""
         low, high = self.anchors
