@@ -13,7 +13,7 @@ from chainrax._support.validation import choice, require_function
 from chainrax.check._held import find_settings, listed
 from chainrax.check._pipeline import run_check
 from chainrax.check._problem import Options, Problem
-from chainrax.check._report import Curve, Finding, Report
+from chainrax.check._report import Curve, Finding, Report, Resolution, worst_first
 from chainrax.rules import CustomRule, RuleError
 
 
@@ -23,6 +23,7 @@ def check_rrule(
     *args: PyTree,
     seed: int = 0,
     kwargs: Mapping[str, Any] | None = None,
+    reference: Callable[..., PyTree] | None = None,
     fixed: Patterns = None,
     cotangent: PyTree = None,
     directions: PyTree = None,
@@ -43,6 +44,8 @@ def check_rrule(
         *args: The point; any pytrees.
         seed: Decides the random cotangents and directions.
         kwargs: Keyword arguments for `f`.
+        reference: A plain function of the same arguments, whose derivative the rule
+            must give in place of that of `f`. Its values may differ.
         fixed: Leaves to leave alone: parts of their paths, such as `"args[1]"` or
             `"bias"`, in which `*` stands for anything; or a predicate on the path.
         cotangent: A tangent of the value, in place of random ones.
@@ -74,7 +77,7 @@ def check_rrule(
     options = Options(
         True, seed, cotangent, directions, rtol, atol, order, curves, special, structure
     )
-    return _check(f, args, kwargs or {}, fixed, options)
+    return _check(f, args, kwargs or {}, reference, fixed, options)
 
 
 def check_frule(
@@ -83,6 +86,7 @@ def check_frule(
     *args: PyTree,
     seed: int = 0,
     kwargs: Mapping[str, Any] | None = None,
+    reference: Callable[..., PyTree] | None = None,
     fixed: Patterns = None,
     cotangent: PyTree = None,
     directions: PyTree = None,
@@ -113,19 +117,22 @@ def check_frule(
         special,
         structure,
     )
-    return _check(f, args, kwargs or {}, fixed, options)
+    return _check(f, args, kwargs or {}, reference, fixed, options)
 
 
 def _check(
     f: Callable[..., PyTree],
     args: tuple[PyTree, ...],
     kwargs: Mapping[str, Any],
+    reference: Callable[..., PyTree] | None,
     fixed: Patterns,
     options: Options,
 ) -> Report:
     mode = "rrule" if options.reverse else "frule"
     where = f"check_{mode}"
     require_function(where, f, f"{where}(f, *args)")
+    if reference is not None:
+        require_function(where, reference, f"{where}(f, *args, reference=g)")
     choice(where, "order", options.order, (1, 2))
     if isinstance(kind := options.structure, type):
         raise TypeError(
@@ -141,7 +148,7 @@ def _check(
         )
     missing: list[str] = []
     with np.errstate(all="ignore"), jax.debug_nans(False), jax.debug_infs(False):
-        whole = Problem(where, f, args, kwargs, fixed)
+        whole = Problem(where, f, args, kwargs, fixed, reference)
         settings = find_settings(whole, reverse=options.reverse)
         while True:
             problem = (
@@ -159,12 +166,12 @@ def _check(
     held = {
         "Frozen layers have no gradient, and were not checked": whole.frozen_paths,
         "Not checked, since fixed= names them": whole.fixed_paths,
+        "Not checked, since the reference does not take them": whole.unshared_paths,
         "Held fixed, since they are settings of the function": settings,
     }
     notes += [f"{words}: {listed(paths)}." for words, paths in held.items() if paths]
     notes += [x for x in remarks if isinstance(x, str)]
-    findings = [x for x in remarks if isinstance(x, Finding)]
-    findings.sort(key=lambda finding: finding.status != "fail")
+    findings = worst_first(x for x in remarks if isinstance(x, Finding))
     is_one_rule = isinstance(whole.rule, CustomRule | jax.custom_vjp | jax.custom_jvp)
     if findings and findings[0].status == "fail" and not is_one_rule:
         notes.append(
@@ -172,7 +179,11 @@ def _check(
             "cr.audit(f, *args) finds which."
         )
     curves = tuple(x for x in remarks if isinstance(x, Curve))
-    return Report(name_of(f), mode, options.seed, tuple(findings), tuple(notes), curves)
+    faults = [x.fault for x in remarks if isinstance(x, Resolution)]
+    resolution = max(faults, default=None)
+    return Report(
+        name_of(f), mode, options.seed, findings, tuple(notes), curves, resolution
+    )
 
 
 def _require(report: Report) -> None:

@@ -12,7 +12,7 @@ from chainrax._support.leaves import is_differentiable, split
 from chainrax._support.messages import first_line
 from chainrax.check._numeric import tolerances as tol
 from chainrax.check._problem import Primal, Problem, run_once
-from chainrax.check._report import Finding, Remarks, number
+from chainrax.check._report import Finding, Remarks, number, percent
 from chainrax.check._vectors import Arrays, Vectors, epsilon, index_of, to_vector
 from chainrax.rules import RuleError, ZeroTangent, zero_tangent
 
@@ -92,6 +92,17 @@ def check_value(
             )
             index = index_of(element, np.shape(a))
             yield Finding("fail", "value", path, message, index, wanted, found)
+
+
+def compare_with_reference(primal: Primal, reference: Primal) -> str:
+    """A note. A surrogate's values differ on purpose, but a kernel's should not."""
+    pairs = list(zip(primal.outputs, reference.outputs, strict=True))
+    gap = max(_worst(a, b)[1] for a, b in pairs)
+    eps = max(epsilon(y.dtype) for pair in pairs for y in pair)
+    note = "The rule was compared with the reference's derivative."
+    if gap > tol.ROUNDINGS * tol.SINGLE + tol.default_rtol(eps, loops=False):
+        note += f" Their values differ by up to {percent(min(gap, 2))} of the largest."
+    return note
 
 
 def check_dtypes(

@@ -35,6 +35,8 @@ def find_settings(problem: Problem, *, reverse: bool) -> list[str]:
         fewer = problem.without([*settings, *held])
         try:
             outputs = stage(fewer.function.__call__, fewer.point)
+            if fewer.reference:
+                stage(fewer.reference.__call__, fewer.point)
         except Exception:
             return False
         apply, seeds = (fewer.pull, outputs) if reverse else (fewer.push, fewer.point)

@@ -43,9 +43,12 @@ def run_check(problem: Problem, options: Options) -> Remarks:
 
     # 1. The function, at the point.
     primal = problem.evaluate()
-    if obstacle := _obstacle(problem, primal):
+    measured = problem.evaluate_reference(primal)
+    if obstacle := _obstacle(problem, primal, measured):
         yield obstacle
         return
+    if problem.reference:
+        yield _contract.compare_with_reference(primal, measured)
     weights = _cotangents(primal, options.cotangent, rng)
     moves = [part.any() for parts in directions for part in parts]
     if not weights.any() or (moves and not any(moves)):
@@ -72,10 +75,11 @@ def run_check(problem: Problem, options: Options) -> Remarks:
     ]
 
     # 3. The numbers, in float64, and the assumptions that could explain a difference.
-    widened = widen(problem, primal.run, call.apply, call.seeds)
+    widened = widen(problem, measured.run, call.apply, call.seeds)
     setup = Setup(problem, primal, options, weights, directions, call.seeds, *widened)
     remarks += _check_rounding(setup, call)
-    comparer, probes, objections, findings = compare_leaves(setup, rng)
+    comparer, probes, objections, findings, resolutions = compare_leaves(setup, rng)
+    yield from resolutions
     has_nan = {x.path for x in _findings(remarks) if x.kind == "nan"}
     findings = [x for x in findings if x.path not in has_nan]
     symmetric = [leaf.path for leaf in problem.leaves if symmetry_of(leaf)]
@@ -120,7 +124,7 @@ def _untested(message: str) -> Finding:
     return Finding("inconclusive", "untested", "", message)
 
 
-def _obstacle(problem: Problem, primal: Primal) -> Finding | None:
+def _obstacle(problem: Problem, primal: Primal, measured: Primal) -> Finding | None:
     """Why there is nothing to check."""
     if not any(leaf.values.size for leaf in problem.leaves):
         return _untested(
@@ -128,9 +132,11 @@ def _obstacle(problem: Problem, primal: Primal) -> Finding | None:
         )
     if not any(output.size for output in primal.outputs):
         return _untested("the value holds no float.")
-    if np.isnan(value := primal.vector()).any() or not np.isfinite(value).any():
-        message = "the function's value is not finite. Check at another point."
-        return Finding("inconclusive", "domain", "", message)
+    for who, outputs in (("function", primal.outputs), ("reference", measured.outputs)):
+        has_nan = any(np.isnan(y).any() for y in outputs)
+        if has_nan or not any(np.isfinite(y).any() for y in outputs):
+            message = f"the {who}'s value is not finite. Check at another point."
+            return Finding("inconclusive", "domain", "", message)
     if isinstance(rule := problem.rule, CustomRule) and not any(problem.own_rules()):
         message = (
             f"no rule of {rule.__name__} applies to these arguments, so autodiff "
@@ -162,6 +168,8 @@ def _check_rounding(setup: Setup, call: RuleCall) -> Remarks:
     primal, function, outputs = setup.primal, setup.function, setup.primal.outputs
     rtol = tol.default_rtol(call.eps, loops=function.traits.loops)
     if list(_contract.check_value(primal.paths, outputs, call.values, rtol)):
+        if setup.problem.reference:
+            function = InFloat64(primal.run, setup.problem.point)
         rule = InFloat64(lambda x: call.apply([*x], call.seeds)[0], setup.problem.point)
         pairs = zip(function.at_point, outputs, strict=True)
         shaped = [vector.reshape(output.shape) for vector, output in pairs]
@@ -220,7 +228,7 @@ def _check_special_point(
         return [], "the value is not finite"
 
     setup = setup._replace(problem=problem, function=function, rule=rule)
-    _, probes, _, findings = compare_leaves(setup, rng)
+    _, probes, _, findings, _ = compare_leaves(setup, rng)
     troubles = {c.estimate.trouble[0] for p in probes for c in p.comparisons}
     if (troubles | {x.kind for x in findings}) & {"kink", "jump"}:
         return [], "the function has a kink or a jump"

@@ -19,6 +19,7 @@ from chainrax._support.leaves import (
     replaced,
     split,
 )
+from chainrax._support.messages import describe
 from chainrax._support.parameters import frozen_leaves
 from chainrax._support.paths import Patterns, leaf_paths, matching
 from chainrax.check._vectors import Arrays, Vectors, joined, to_vector
@@ -85,6 +86,10 @@ class Problem:
 
     A callable pytree, or the owner of a method, is perturbed too, as `self`. Left alone
     are the leaves that are `fixed` or frozen.
+
+    Attributes:
+        function: The call, which is differentiated by its rule.
+        reference: What finite differences are taken of in its place, if anything.
     """
 
     def __init__(
@@ -94,8 +99,10 @@ class Problem:
         args: tuple[PyTree, ...],
         kwargs: Mapping[str, Any],
         fixed: Patterns,
+        reference: Callable[..., PyTree] | None = None,
     ) -> None:
-        self.kwargs, self.args = kwargs, args
+        self.where, self.kwargs, self.args = where, kwargs, args
+        self._reference = reference
         method = f.__func__ if isinstance(f, types.MethodType) else None
         owner = f.__self__ if isinstance(f, types.MethodType) else f
         self.rule: Any = method or f
@@ -117,13 +124,22 @@ class Problem:
         held = floats & (
             matching(where, "fixed", fixed, self.roots) if fixed else False
         )
-        self.fixed_paths, self.frozen_paths = (
-            [self._paths[n] for n in np.flatnonzero(flags)] for flags in (held, frozen)
+        of_owner = np.arange(len(leaves)) < len(jax.tree.leaves(owner))
+        unshared = floats & of_owner & (reference is not None)
+        self.fixed_paths, self.frozen_paths, self.unshared_paths = (
+            [self._paths[n] for n in np.flatnonzero(flags)]
+            for flags in (held, frozen, unshared)
         )
-        self._move(list(floats & ~frozen & ~held))
+        self._move(list(floats & ~frozen & ~held & ~unshared))
 
     def _move(self, flags: list[bool]) -> None:
-        self.function = FloatFunction(self._call, tuple(self.roots.values()), flags)
+        roots, plain, kwargs = tuple(self.roots.values()), self._reference, self.kwargs
+        self.function = FloatFunction(self._call, roots, flags)
+        self.reference: FloatFunction | None = None
+        if plain is not None:
+            self.reference = FloatFunction(
+                lambda _, x: plain(*x, **kwargs), roots, flags
+            )
         self._inputs = self.function.inputs
         self.point = list(map(jnp.asarray, self.function.point))
         parts = zip(self._inputs.holes, self.function.point, self.point, strict=True)
@@ -193,12 +209,16 @@ class Problem:
             if project is not None:
                 rests[n] = jnp.where(x == (part := project(x)), 0, x - part)
 
-        def function(floats: Arrays) -> PyTree:
-            moved = [projectors[n](floats[n]) + rest for n, rest in rests.items()]  # type: ignore[misc]
-            return self.function.value(replaced(floats, rests, moved))
+        def confined(function: FloatFunction) -> FloatFunction:
+            def call(floats: Arrays) -> PyTree:
+                moved = [projectors[n](floats[n]) + rest for n, rest in rests.items()]  # type: ignore[misc]
+                return function.value(replaced(floats, rests, moved))
+
+            return FloatFunction(call, (self.point,))
 
         other = copy.copy(self)
-        other.function = FloatFunction(function, (self.point,))
+        other.function = confined(self.function)
+        other.reference = self.reference and confined(self.reference)
         return other
 
     def evaluate(self) -> Primal:
@@ -219,6 +239,22 @@ class Problem:
         paths = rest.pick(leaf_paths(outline, "output"))
         return Primal(list(outputs), paths, outline, run, run is not outputs_at)
 
+    def evaluate_reference(self, primal: Primal) -> Primal:
+        """Call the reference, whose outputs must be shaped like the function's."""
+        if self.reference is None:
+            return primal
+        other = self.with_function(self.reference.value).evaluate()
+        if [y.shape for y in other.outputs] != [y.shape for y in primal.outputs]:
+            own, given = (
+                ", ".join(map(describe, x.outputs)) or "no float"
+                for x in (primal, other)
+            )
+            raise ValueError(
+                f"{self.where}: the reference must return floats of the shapes that "
+                f"the function returns, {own}, but returns {given}."
+            )
+        return other
+
     def pull(self, floats: Arrays, cotangents: Arrays) -> tuple[Arrays, Arrays]:
         """The rule's value, and its cotangent for each leaf."""
         outputs, pullback = jax.vjp(self.function, list(floats))
@@ -232,6 +268,7 @@ class Problem:
         """The same point, for another function of its floats."""
         other = copy.copy(self)
         other.rule, other.function = None, FloatFunction(function, (self.point,))
+        other.reference = None
         return other
 
     def own_rules(self) -> tuple[Any, Any]:

@@ -1,6 +1,7 @@
 """What a check returns."""
 
 import dataclasses
+import math
 from collections.abc import Iterable
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -19,6 +20,7 @@ class Finding:
         index: The element, where one can be blamed.
         expected: The derivative that finite differences give there.
         actual: The derivative that the rule gives there.
+        error: How far those are apart, as a part of `expected`: 0.3 for 30%.
 
     Examples:
         >>> import jax.numpy as jnp, chainrax as cr
@@ -34,6 +36,7 @@ class Finding:
     index: tuple[int, ...] | None = None
     expected: complex | None = None
     actual: complex | None = None
+    error: float | None = None
 
     def __str__(self) -> str:
         place = self.path + (f" at {list(self.index)}" if self.index else "")
@@ -48,7 +51,14 @@ class Curve(NamedTuple):
     errors: list[float]
 
 
-Remarks: TypeAlias = Iterable[Finding | Curve | str]
+class Resolution(NamedTuple):
+    """The smallest relative fault that would have shown in one leaf's gradient."""
+
+    path: str
+    fault: float
+
+
+Remarks: TypeAlias = Iterable[Finding | Curve | Resolution | str]
 """What the steps of a check give. A string is a note."""
 
 
@@ -60,14 +70,17 @@ class Report:
         name: The function's name.
         mode: "rrule" or "frule".
         seed: Pass it again to repeat the check.
-        findings: The faults, and then what could not be tested.
+        findings: The faults, worst first, and then what could not be tested.
         notes: What is worth knowing, but does not change the verdict.
         curves: With `curves=True`, the error against the step size for each leaf.
+        resolution: The smallest relative fault in a leaf's gradient that the check
+            resolves, for the leaf where that is largest. None if no gradient other
+            than zero was measured.
 
     Examples:
         >>> import jax.numpy as jnp, chainrax as cr
         >>> cr.check_rrule(jnp.sin, 1.0)
-        rrule of sin: pass (seed=0)
+        rrule of sin: pass (seed=0), and would see a fault of 0.002%
     """
 
     name: str
@@ -76,6 +89,7 @@ class Report:
     findings: tuple[Finding, ...] = ()
     notes: tuple[str, ...] = ()
     curves: tuple[Curve, ...] = ()
+    resolution: float | None = None
 
     @property
     def status(self) -> Status:
@@ -94,8 +108,33 @@ class Report:
 
     def __repr__(self) -> str:
         lines = [f"{self.mode} of {self.name}: {self.status} (seed={self.seed})"]
+        if self.ok and self.resolution is not None:
+            lines[0] += f", and would see a fault of {percent(self.resolution)}"
         lines += [f"  {finding}" for finding in self.findings]
         return "\n".join(lines + [f"  note: {note}" for note in self.notes])
+
+
+def worst_first(findings: Iterable[Finding]) -> tuple[Finding, ...]:
+    """Faults by size, and then doubts. Like ones keep the order of the leaves."""
+
+    def rank(finding: Finding) -> tuple[bool, float]:
+        # Beyond a half, the size says more about the element than about the fault.
+        is_sized = finding.status == "fail" and finding.error is not None
+        size = min(finding.error or 0, 0.5) if is_sized else 0.5
+        return finding.status != "fail", -float(f"{size:.1g}")
+
+    return tuple(sorted(findings, key=rank))
+
+
+def relative_error(expected: complex, actual: complex) -> float:
+    """For `Finding.error`. It is infinite beside a zero, and for a NaN."""
+    error = abs(actual - expected) / abs(expected) if expected else math.inf
+    return math.inf if math.isnan(error) else error
+
+
+def percent(part: float) -> str:
+    """For example `30%` or `0.002%`."""
+    return f"{float(f'{100 * part:.2g}'):g}%"
 
 
 def number(value: complex, digits: int = 6) -> str:

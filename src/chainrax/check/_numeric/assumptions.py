@@ -18,7 +18,7 @@ from chainrax.check._report import Finding, number
 from chainrax.check._vectors import epsilon, joined
 from chainrax.rules import Symmetric
 
-_DOUBTFUL = ("mismatch", "nonlinear", "staircase")
+_DOUBTFUL = ("mismatch", "surrogate", "nonlinear", "staircase")
 
 
 class Experiment(NamedTuple):
@@ -101,7 +101,9 @@ def _along_symmetric(setup: Setup, paths: Collection[str]) -> Experiment | None:
         return None
     problem = setup.problem.projected(projectors)
     apply = problem.pull if setup.options.reverse else problem.push
-    function, rule = widen(problem, problem.function, apply, setup.seeds)
+    function, rule = widen(
+        problem, problem.reference or problem.function, apply, setup.seeds
+    )
     word, option = (
         ("Hermitian", "hermitian=True") if found.hermitian else ("symmetric", "")
     )

@@ -305,7 +305,7 @@ def _by_trend(comparer: Comparer, x: Objection, scales: _Scales) -> Objection:
         return x._replace(reason="mismatch")
     if not x.reason or slack > tol.STAIRCASE * abs(claim):
         return x
-    c.estimate.value[row] = slope
+    c.estimate.value[row], c.slack[row] = slope, slack
     is_known = slack <= max(tol.COARSE_WINDOW_SOLVER, rtol) * abs(claim)
     return x._replace(reason="" if is_known else "staircase")
 

@@ -11,8 +11,9 @@ from chainrax.check._numeric.diagnosis import Diagnosis
 from chainrax.check._numeric.directions import LeafProbe
 from chainrax.check._numeric.float64.function import InFloat64
 from chainrax.check._numeric.linearity import check_linearity
+from chainrax.check._numeric.resolution import resolution
 from chainrax.check._problem import Options, Primal, Problem
-from chainrax.check._report import Finding
+from chainrax.check._report import Finding, Resolution
 from chainrax.check._vectors import Arrays, Vectors
 
 
@@ -53,6 +54,7 @@ class Outcome(NamedTuple):
     probes: list[LeafProbe]
     objections: list[Objection | None]
     findings: list[Finding]
+    resolutions: list[Resolution]
 
 
 def compare_leaves(setup: Setup, rng: np.random.Generator) -> Outcome:
@@ -77,5 +79,8 @@ def compare_leaves(setup: Setup, rng: np.random.Generator) -> Outcome:
         if objection and probe.leaf.path not in nonlinear:
             if probe.is_tie(objection, rng):
                 objection = objection._replace(reason="kink")
-            findings.append(Diagnosis(probe, probes, primal, rng).finding(objection))
-    return Outcome(comparer, probes, objections, findings)
+            diagnosis = Diagnosis(probe, probes, primal, rng, bool(problem.reference))
+            findings.append(diagnosis.finding(objection))
+    faults = {p.leaf.path: resolution(comparer, p.comparisons) for p in probes}
+    resolutions = [Resolution(path, x) for path, x in faults.items() if x is not None]
+    return Outcome(comparer, probes, objections, findings, resolutions)

@@ -10,7 +10,7 @@ from chainrax.check._numeric.claims import ReverseClaims
 from chainrax.check._numeric.compare import Comparison, Objection, agree
 from chainrax.check._numeric.directions import LeafProbe
 from chainrax.check._problem import Primal
-from chainrax.check._report import Finding, number
+from chainrax.check._report import Finding, number, percent, relative_error
 from chainrax.check._vectors import divided, index_of
 
 _REASONS = {
@@ -24,6 +24,30 @@ _REASONS = {
     "the rule fits its overall slope. Iterate further, so that the stairs get finer, "
     "or pass rtol= to accept their error",
 }
+_SURROGATE = (
+    "The function is flat here, and the rule is not. If that is meant, as in a "
+    "straight-through estimator, pass reference= with the function that it stands for."
+)
+
+
+def mismatch(
+    path: str,
+    index: tuple[int, ...] | None,
+    expected: complex,
+    actual: complex,
+    cause: str,
+    kind: str = "mismatch",
+) -> Finding:
+    """A fault at one element, or without an `index` along a direction."""
+    error = relative_error(expected, actual)
+    digits = 6 if error > 1e-4 else 11
+    size = f", which is {percent(error)} off" if error < 10 else ""
+    message = (
+        f"{'along a direction, ' * (index is None)}finite differences give "
+        f"{number(expected, digits)}, but the rule gives {number(actual, digits)}"
+        f"{size}. {cause}"
+    )
+    return Finding("fail", kind, path, message.strip(), index, expected, actual, error)
 
 
 class Sample(NamedTuple):
@@ -42,6 +66,7 @@ class Diagnosis(NamedTuple):
     probes: Sequence[LeafProbe]
     primal: Primal
     rng: np.random.Generator
+    has_reference: bool
 
     def finding(self, objection: Objection) -> Finding:
         (reason, comparison, row), element = objection, objection.element
@@ -61,13 +86,10 @@ class Diagnosis(NamedTuple):
         if element is not None:
             (place,) = np.flatnonzero(sample.elements == element)
             pair = sample.expected[place].item(), sample.actual[place].item()
-        digits = 6 if abs(pair[0] - pair[1]) > 1e-4 * abs(pair[0]) else 11
-        message = (
-            f"{'along a direction, ' * (element is None)}finite differences give "
-            f"{number(pair[0], digits)}, but the rule gives {number(pair[1], digits)}. "
-        )
-        message += self._explain(sample, row)
-        return Finding("fail", "mismatch", leaf.path, message.strip(), index, *pair)
+        is_flat = not (pair[0] or sample.expected.any()) and np.isfinite(pair[1])
+        if is_flat and not self.has_reference:
+            return mismatch(leaf.path, index, *pair, _SURROGATE, kind="surrogate")
+        return mismatch(leaf.path, index, *pair, self._explain(sample, row))
 
     def _explain(self, sample: Sample, row: int) -> str:
         """The cause, if exactly one fits."""
