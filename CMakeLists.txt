@@ -81,3 +81,4 @@ if(CHAINRAX_X86)
 endif()
 
 install(TARGETS kernel LIBRARY DESTINATION chainrax/interp/kernel)
+add_subdirectory(${kernel}/cuda)

@@ -38,7 +38,7 @@ MAY_USE_UNSTABLE_JAX = {
     "chainrax.interp._core.dispatch",
     "chainrax.interp._core.prefilter",
     "chainrax.interp._core.primitives",
-    "chainrax.interp._backends.native",
+    "chainrax.interp._backends.custom_call",
 }
 
 

@@ -80,5 +80,5 @@ def test_export_for_a_cpu_runs_on_the_xla_backend(backend):
 
 
 def test_native_is_refused_for_other_devices(native):
-    with pytest.raises(ValueError, match="only on a CPU"):
-        jax.export.export(step("native"), platforms=["cuda"])(IMAGES, THETA)
+    with pytest.raises(ValueError, match="only on CPUs and NVIDIA GPUs"):
+        jax.export.export(step("native"), platforms=["tpu"])(IMAGES, THETA)

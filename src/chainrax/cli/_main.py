@@ -141,6 +141,7 @@ def _info() -> int:
     import jax
 
     from chainrax.interp import backend_info
+    from chainrax.interp._backends.cuda import launcher
 
     print(
         f"chainrax {chainrax.__version__}, JAX {jax.__version__}, "
@@ -148,6 +149,8 @@ def _info() -> int:
     )
     print(f"devices: {', '.join(map(str, jax.devices()))}")
     print(f"sampler back end on CPUs: {backend_info().name} ({backend_info().reason})")
+    print("sampler back end on GPUs: xla (the CUDA kernels have never run on a card)")
+    print(f'backend="native" on GPUs {launcher.status()}')
     return 0
 
 

@@ -5,13 +5,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any, get_args
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.extend import core
-from jax.extend.mlir import ir
-from jax.interpreters import mlir
 from jax.typing import DTypeLike
 
+from chainrax.interp._backends.custom_call import custom_call
 from chainrax.interp._backends.loader import PREFILTER, PULLBACK, VALUE, backend_info
 from chainrax.interp._backends.pieces import pieces
 from chainrax.interp._core.basis import coefficient
@@ -87,77 +84,5 @@ def _call(
     numbers: Sequence[float],
     batch: int,
 ) -> list[jax.Array]:
-    return _call_p.bind(
-        *operands,
-        target=target,
-        shapes=tuple(shapes),
-        numbers=tuple(map(float, numbers)),
-        batch=batch,
-    )
-
-
-def _call_types(*avals: Any, shapes: Any, **_: Any) -> list[Any]:
-    last = avals[-1]  # Never the coordinates, which may have another dtype.
-    sharding = last.sharding.update(spec=jax.P())
-    return [last.update(shape=shape, sharding=sharding) for shape in shapes]
-
-
-def _may_be_divided(ctx: Any) -> bool:
-    """Whether the compiler may share this part of a program among devices."""
-    context = ctx.module_context.axis_context
-    if hasattr(context, "manual_axes"):
-        return not set(context.mesh.axis_names) <= context.manual_axes
-    return bool(context.num_devices > 1)
-
-
-def _lower_call(ctx: Any, *operands: Any, **params: Any) -> Any:
-    target, batch = params["target"], params["batch"]
-    shape, attributes = params["shapes"][0], {}
-    is_shared = any(aval.shape[:batch] != shape[:batch] for aval in ctx.avals_in)
-    if is_shared and _may_be_divided(ctx):
-        # XLA would divide a batch axis of length 1 too.
-        def unshared(*arrays: jax.Array) -> list[jax.Array]:
-            full = [
-                jnp.broadcast_to(x, shape[:batch] + x.shape[batch:]) for x in arrays
-            ]
-            return _call_p.bind(*full, **params)
-
-        return mlir.lower_fun(unshared, multiple_results=True)(ctx, *operands)
-    if batch and not is_shared and all(isinstance(size, int) for size in shape):
-        # Without these, XLA gathers a sharded batch onto every device.
-        count = ir.StringAttr.get(str(batch))
-        attributes["mhlo.frontend_attributes"] = ir.DictAttr.get(
-            {"num_batch_dims": count}
-        )
-        attributes["sdy.sharding_rule"] = _sharding_rule(
-            ctx.avals_in, ctx.avals_out, batch
-        )
-    lowering = jax.ffi.ffi_lowering(target, extra_attributes=attributes)
-    return lowering(ctx, *operands, plan=np.array(params["numbers"], np.float64))
-
-
-def _sharding_rule(inputs: Sequence[Any], outputs: Sequence[Any], batch: int) -> Any:
-    """Shardy's way to say that only the leading axes may be divided."""
-    sizes = list(inputs[0].shape[:batch])
-
-    def name(factor: int) -> str:
-        return chr(ord("i") + factor) if factor < 18 else f"z_{factor - 17}"
-
-    def factors(aval: Any) -> str:
-        own = range(len(sizes), len(sizes) + aval.ndim - batch)
-        sizes.extend(aval.shape[batch:])
-        return f"[{', '.join(map(name, [*range(batch), *own]))}]"
-
-    left, right = (", ".join(map(factors, side)) for side in (inputs, outputs))
-    lengths = ", ".join(f"{name(k)}={size}" for k, size in enumerate(sizes))
-    whole = ", ".join(map(name, range(batch, len(sizes))))
-    return ir.Attribute.parse(
-        f"#sdy.op_sharding_rule<({left})->({right}) {{{lengths}}} "
-        f"need_replication={{{whole}}}, custom>"
-    )
-
-
-_call_p = core.Primitive("chainrax_kernel")
-_call_p.multiple_results = True
-_call_p.def_abstract_eval(_call_types)
-mlir.register_lowering(_call_p, _lower_call, platform="cpu")
+    plan = np.array(numbers, np.float64)
+    return custom_call(target, operands, shapes, batch, lambda _: {"plan": plan})

@@ -12,8 +12,8 @@ from jax.typing import DTypeLike
 
 from chainrax._support.validation import choice
 from chainrax.interp._arguments import is_float, saturated, working_dtype
-from chainrax.interp._backends import native
 from chainrax.interp._bspline import BSpline, make_axis
+from chainrax.interp._core import dispatch
 from chainrax.interp._core.channels import from_real_channels, real_channels, real_fill
 from chainrax.interp._core.edges import slack, with_slack
 from chainrax.interp._core.evaluate import derivatives, sample_coefficients
@@ -35,7 +35,7 @@ def make_plan(
     plan = Plan(tuple(axes), backend, slices)
     if not slices and all(axis.extrapolate != "fill" for axis in axes):
         plan = dataclasses.replace(plan, fixed_fill="nan")
-    if backend == "native" and (obstacle := native.obstacle(plan)):
+    if backend == "native" and (obstacle := dispatch.obstacle(plan)):
         raise ValueError(
             f'{where}: backend="native" cannot run: {obstacle}. Use backend="auto".'
         )

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.interpreters import ad, batching
 
 from chainrax.interp._backends import native
+from chainrax.interp._backends.cuda import calls as cuda
 from chainrax.interp._backends.xla_prefilter import filter_axis
 from chainrax.interp._core.dispatch import alike, define
 from chainrax.interp._core.filters import axis_filter
@@ -33,6 +34,13 @@ def _by_kernel(data: jax.Array, *, plan: Plan, transposed: bool) -> list[jax.Arr
     return native.prefilter(data, filters, data.ndim - len(plan.axes) - 1)
 
 
+def _by_cuda(data: jax.Array, *, plan: Plan, transposed: bool) -> list[jax.Array]:
+    batch = data.ndim - len(plan.axes) - 1
+    for dim, axis in _filtered_axes(plan):
+        data = cuda.filter_axis(data, axis, dim, batch, transposed)
+    return [data]
+
+
 def prefilter(data: jax.Array, plan: Plan) -> jax.Array:
     """The coefficients whose spline passes through `(..., *spatial, C)`."""
     if not _filtered_axes(plan):
@@ -55,7 +63,7 @@ def _batch(_: Any, operands: Sequence[Any], dims: Sequence[Any], **params: Any) 
 
 
 _prefilter_p = define(
-    "chainrax_prefilter", _by_xla, _by_kernel, lambda data, **_: [data]
+    "chainrax_prefilter", _by_xla, _by_kernel, _by_cuda, lambda data, **_: [data]
 )
 ad.deflinear2(_prefilter_p, _transpose)
 batching.fancy_primitive_batchers[_prefilter_p] = _batch

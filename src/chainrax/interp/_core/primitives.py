@@ -24,6 +24,7 @@ from jax.interpreters import ad, batching
 from chainrax._support.jax_internals.jaxprs import Aval
 from chainrax._support.leaves import total
 from chainrax.interp._backends import native, xla
+from chainrax.interp._backends.cuda import calls as cuda
 from chainrax.interp._core.dispatch import alike, define
 from chainrax.interp._core.plan import Order, Plan
 from chainrax.interp._core.task import Operands, Task
@@ -310,11 +311,11 @@ def _divide(array: jax.Array, dim: int, mesh_axis: Any) -> jax.Array:
 
 
 def _define(name: str) -> core.Primitive:
-    by_xla, by_kernel, by_xla_on_cpu = (
-        functools.partial(_run_on, run)
-        for run in (xla.run, native.run, functools.partial(xla.run, on_cpu=True))
+    runs = xla.run, native.run, cuda.run, functools.partial(xla.run, on_cpu=True)
+    by_xla, by_kernel, by_cuda, by_xla_on_cpu = (
+        functools.partial(_run_on, run) for run in runs
     )
-    primitive = define(name, by_xla, by_kernel, _types, by_xla_on_cpu)
+    primitive = define(name, by_xla, by_kernel, by_cuda, _types, by_xla_on_cpu)
     ad.primitive_jvps[primitive] = _jvp
     ad.primitive_transposes[primitive] = _transpose
     batching.fancy_primitive_batchers[primitive] = functools.partial(_batch, primitive)
