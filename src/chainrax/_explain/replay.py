@@ -18,6 +18,7 @@ from chainrax._explain.place import Place
 from chainrax._explain.tape import Node, Pull, Run, Segment, Tape
 from chainrax._support.jax_internals.custom_rules import (
     body_of,
+    custom_vjp,
     has_rule,
     keeping_pullback_lines,
 )
@@ -257,7 +258,7 @@ def _pull(
         is_reached[:] = [not isinstance(part, SymbolicZero) for part in parts]
         return tuple(p if r else None for p, r in zip(parts, is_reached, strict=True))
 
-    probe = jax.custom_vjp(lambda *values: values)
+    probe = custom_vjp(lambda *values: values)
     probe.defvjp(
         lambda *values: (tuple(x.value for x in values), None),
         note_zeros,

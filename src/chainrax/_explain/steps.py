@@ -9,6 +9,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from chainrax._explain import tape
 from chainrax._explain.report import Cotangent, Remark, Step
+from chainrax._support.jax_internals.custom_rules import rule_kind
 from chainrax._support.leaves import is_differentiable, replaced, split
 from chainrax._support.paths import leaf_paths
 from chainrax.rules import _settings
@@ -36,8 +37,7 @@ class Recorder:
     def after_pullback(self, call: tape.Segment) -> None:
         """Add the step of a plain `jax.custom_vjp`, which only a replay can see."""
         place = call.place
-        is_custom_vjp = place.eqn.primitive.name == "custom_vjp_call"
-        if is_custom_vjp and place.name not in self._watched:
+        if rule_kind(place.eqn) == "vjp" and place.name not in self._watched:
             got = [Cotangent.of("output", node.value) for node in call.received]
             gave = [Cotangent.of("input", node.value) for node in call.pulled if node]
             jax.effects_barrier()

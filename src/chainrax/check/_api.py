@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from chainrax._support.jax_internals import custom_rules
 from chainrax._support.leaves import PyTree
 from chainrax._support.messages import describe, name_of
 from chainrax._support.paths import Patterns
@@ -172,7 +173,7 @@ def _check(
     notes += [f"{words}: {listed(paths)}." for words, paths in held.items() if paths]
     notes += [x for x in remarks if isinstance(x, str)]
     findings = worst_first(x for x in remarks if isinstance(x, Finding))
-    is_one_rule = isinstance(whole.rule, CustomRule | jax.custom_vjp | jax.custom_jvp)
+    is_one_rule = isinstance(whole.rule, (CustomRule, *custom_rules.CLASSES))
     if findings and findings[0].status == "fail" and not is_one_rule:
         notes.append(
             "If a hand-written rule inside the function is at fault, "
@@ -241,5 +242,5 @@ def checks_for(
     if isinstance(f, CustomRule):
         has_forward = f.forward or f.frule_for(*args, **kwargs) is not None
     else:
-        has_forward = isinstance(f, jax.custom_jvp)
+        has_forward = isinstance(f, custom_rules.JVP_CLASSES)
     return [check_rrule, check_frule] if has_forward else [check_rrule]

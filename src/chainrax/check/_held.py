@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 import jax
 import numpy as np
 
+from chainrax._support.jax_internals.custom_rules import nondiff_argnums
 from chainrax._support.jax_internals.traces import NEEDS_VALUES
 from chainrax._support.leaves import is_differentiable
 from chainrax._support.parameters import floats_are_settings
@@ -20,9 +21,8 @@ def find_settings(problem: Problem, *, reverse: bool) -> list[str]:
     Python floats that stop it from working when JAX traces them.
     """
     settings = []
-    if isinstance(problem.rule, jax.custom_vjp | jax.custom_jvp):
-        for n in set(problem.rule.nondiff_argnums) & set(range(len(problem.args))):
-            settings += leaf_paths(problem.args[n], f"args[{n}]")
+    for n in nondiff_argnums(problem.rule) & set(range(len(problem.args))):
+        settings += leaf_paths(problem.args[n], f"args[{n}]")
     numbers = [leaf.path for leaf in problem.leaves if leaf.is_python_number]
     has_arrays = len(numbers) < len(problem.leaves)
     for root, tree in problem.roots.items() if numbers and has_arrays else ():

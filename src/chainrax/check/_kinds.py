@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import jax
 
 from chainrax._support import closures
+from chainrax._support.jax_internals import custom_rules
 from chainrax._support.leaves import Leaf, PyTree, is_array, is_differentiable
 from chainrax._support.messages import name_of
 from chainrax._support.parameters import is_instance
@@ -19,11 +20,11 @@ Rule: TypeAlias = Any
 """A `custom_rule`, a `custom_jvp`, a `custom_vjp`, or Equinox's form of either."""
 Function: TypeAlias = Callable[..., Any]
 
-CLASSES = (CustomRule, jax.custom_jvp, jax.custom_vjp)
+CLASSES: tuple[type[Any], ...] = (CustomRule, *custom_rules.CLASSES)
 EQUINOX_CLASSES = ("filter_custom_jvp", "filter_custom_vjp")
 # Modules that wrap the functions which a rule's author wrote.
 _WRAPPING = (
-    jax.custom_jvp.__module__,
+    *custom_rules.MODULES,
     jax.jvp.__module__,
     "chainrax.rules",
     "equinox._ad",
@@ -50,10 +51,8 @@ def functions_of(
     if isinstance(rule, CustomRule):
         lookups = rule.rrule_for, rule.frule_for
         found = [rule.primal, *(find(*args, **kwargs) for find in lookups)]
-    elif isinstance(rule, jax.custom_jvp):
-        found = [rule.fun, rule.jvp]
-    elif isinstance(rule, jax.custom_vjp):
-        found = [rule.fun, rule.bwd, rule.fwd]
+    elif isinstance(rule, custom_rules.CLASSES):
+        found = custom_rules.functions_of(rule)
     else:
         found = [rule.fn, rule.fn_bwd, rule.fn_fwd]
     return [function for function in found if function is not None]
@@ -76,7 +75,7 @@ def without_tangent(rule: Rule, args: Sequence[PyTree]) -> set[str]:
 
     def is_constant(position: int, leaf: Leaf) -> bool:
         if isinstance(rule, CLASSES):
-            return position in getattr(rule, "nondiff_argnums", ())
+            return position in custom_rules.nondiff_argnums(rule)
         is_first_only = is_instance(rule, "equinox", "filter_custom_vjp")
         return not is_array(leaf) or (is_first_only and position > 0)
 

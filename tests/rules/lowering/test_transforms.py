@@ -262,3 +262,50 @@ def test_a_thunk_with_many_residuals_survives_reuse_of_a_jitted_call():
 
     jitted = jax.jit(f)
     assert [jax.grad(jitted, n)(2.0, 3.0) for n in (0, 1, 0)] == [3, 380, 3]
+
+
+def straight_through(rules):
+    """`round`, with the slope 1 in place of 0."""
+    f = cr.custom_rule(lambda x: jnp.round(x), forward=rules == "derived")
+    if rules != "frule":
+        f.def_rrule(lambda x: (f(x), lambda dy: dy))
+    if rules in ("frule", "both"):
+        f.def_frule(lambda xs, dxs: (f(*xs), dxs[0]))
+    return f
+
+
+def once(step, x):
+    return jax.lax.scan(lambda x, _: (step(x), None), x, length=1)[0]
+
+
+@pytest.mark.parametrize("rules", ["rrule", "derived", "frule", "both"])
+@pytest.mark.parametrize(
+    "loop",
+    [
+        once,
+        lambda step, x: once(jax.jit(step), x),
+        lambda step, x: once(lambda x: once(step, x), x),
+        lambda step, x: once(jax.vmap(step), x[None])[0],
+        lambda step, x: once(lambda x: jax.lax.cond(x > 0, step, jnp.sin, x), x),
+    ],
+    ids=["scan", "jit", "nested", "vmap", "cond"],
+)
+def test_higher_derivatives_through_scan_keep_the_rule(loop, rules):
+    f, x = straight_through(rules), jnp.float32(1.3)
+    slope = jax.grad(lambda x: loop(lambda x: f(x) ** 3, x))
+    outer = jax.grad if rules == "rrule" else jax.jacfwd
+    assert jax.jit(lambda x: [jax.grad(slope)(x), outer(jax.grad(slope))(x)])(x) == [
+        6,
+        6,
+    ]
+
+
+@pytest.mark.parametrize("rules", ["rrule", "derived"])
+def test_a_rule_in_a_scan_that_only_the_second_derivative_meets(rules):
+    f = straight_through(rules)
+
+    def scanned(x, weights):
+        return jax.lax.scan(lambda x, w: (x * f(w), None), x, weights)[0]
+
+    mixed = jax.grad(jax.grad(scanned), 1)(1.0, jnp.array([2.2, 2.9]))
+    assert mixed.tolist() == [3, 2]

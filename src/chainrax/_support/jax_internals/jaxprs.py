@@ -146,13 +146,43 @@ def is_literal(atom: object) -> bool:
 
 def called_jaxpr(eqn: Equation) -> Jaxpr | None:
     """The body of a call such as `jit` or `checkpoint`; None for other equations."""
+    if type(operator := hijax_operator(eqn)).__name__ == "RematTraced":
+        return operator.jaxpr
     key = _CALLS.get(eqn.primitive.name)
     return None if key is None else eqn.params[key]
 
 
+def hijax_operator(eqn: Equation) -> Any:
+    """The object that says what a hijax equation does; None for other equations.
+
+    JAX is moving `checkpoint`, custom rules and more to hijax. There all share one
+    primitive, and the class of this object tells them apart.
+    """
+    return eqn.params["_prim"] if eqn.primitive.name == "call_hi_primitive" else None
+
+
+def primitive_name(eqn: Equation) -> str:
+    """The name of an equation's operation, as a printed jaxpr shows it."""
+    operator = hijax_operator(eqn)
+    return str(eqn.primitive.name) if operator is None else type(operator).__name__
+
+
+def expansion(eqn: Equation) -> Jaxpr:
+    """What a hijax equation computes, without its own rules of differentiation."""
+    operator = hijax_operator(eqn)
+    # Kept with the operator, so that callers may know its equations by identity.
+    if "_expansion" not in vars(operator):
+        expand = functools.partial(eqn.primitive.to_lojax, **eqn.params)
+        operator._expansion = jax.make_jaxpr(expand)(*(x.aval for x in eqn.invars))
+    return operator._expansion
+
+
 def inner_jaxprs(eqn: Equation) -> list[Jaxpr]:
     """The bodies of a call, a loop or a branch."""
-    return list(core.jaxprs_in_params(eqn.params))
+    operator = hijax_operator(eqn)
+    params = eqn.params if operator is None else operator.params
+    traced = [x.jaxpr for x in params.values() if isinstance(x, jax.stages.Traced)]
+    return [*core.jaxprs_in_params(params), *(closed_parts(x)[0] for x in traced)]
 
 
 def while_parts(eqn: Equation, values: Sequence[T]) -> tuple[Any, Any, list[T]]:
@@ -241,6 +271,8 @@ def implementation(eqn: Equation) -> Jaxpr | None:
 
     None for JAX's basic operations, and for those that only a compiler can run.
     """
+    if hijax_operator(eqn) is not None:
+        return expansion(eqn)
     primitive = eqn.primitive
     module = getattr(getattr(primitive.impl, "func", primitive.impl), "__module__", "")
     if module.startswith("jax.") and (_is_reduction(eqn) or not inner_jaxprs(eqn)):

@@ -1,11 +1,12 @@
 """Lowering a function that has forward mode to `jax.custom_jvp`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import jax
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
+from chainrax._support.jax_internals.custom_rules import call_with_jvp
 from chainrax._support.jax_internals.traces import zeros_of
 from chainrax._support.leaves import Leaf, is_differentiable
 from chainrax.rules._errors import no_forward_mode_error
@@ -24,11 +25,11 @@ def as_custom_jvp(
     frule: Rule | None,
     operands: list[jax.Array],
     *,
-    primal: Callable[..., Output] | None = None,
+    derive: bool = True,
 ) -> Output:
     """Call the function so that each mode uses its own rule, or else the other one.
 
-    If the function has no forward mode, `primal` computes its value.
+    Without `derive`, forward mode needs an frule.
     """
 
     def jvp(primals: Sequence[jax.Array], tangents: Sequence[Any]) -> Any:
@@ -38,12 +39,12 @@ def as_custom_jvp(
         ]
         if all(tangent is None for tangent in given):
             output: Output = as_custom_jvp(
-                call, rrule, frule, list(primals), primal=primal
+                call, rrule, frule, list(primals), derive=derive
             )
             changes: list[Any] = [None] * len(output.arrays)
         elif rrule is not None:
             output, changes = _by_rrule(
-                call, rrule, frule, primals, given, derive=primal is None
+                call, rrule, frule, primals, given, derive=derive
             )
             output = call.spread(output, primals)
         else:
@@ -56,9 +57,7 @@ def as_custom_jvp(
         marks = [zero_from_primal(mark, symbolic_zeros=True) for mark in output.marks]
         return output, Output(changes, output.rest, marks)
 
-    function = jax.custom_jvp(primal or call.plain())
-    function.defjvp(for_jax(f"{call.name}_rule", jvp), symbolic_zeros=True)
-    return function(*operands)
+    return call_with_jvp(call.plain(), for_jax(f"{call.name}_rule", jvp), operands)
 
 
 def _by_rrule(

@@ -1,14 +1,14 @@
 """Lowering a function that has only an rrule to `jax.custom_vjp`."""
 
-from collections.abc import Callable
-from typing import Any
-
 import jax
 import jax.numpy as jnp
-from jax.custom_derivatives import SymbolicZero
+from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 from jax.tree_util import Partial
 
-from chainrax._support.jax_internals.custom_rules import shares_residual_layout
+from chainrax._support.jax_internals.custom_rules import (
+    custom_vjp,
+    custom_vjp_is_exact,
+)
 from chainrax._support.jax_internals.traces import is_eager, is_ref, is_tracer
 from chainrax._support.leaves import Leaf
 from chainrax.rules._lowering.call import Call
@@ -22,33 +22,25 @@ from chainrax.rules._signature import Rule
 def as_custom_vjp(call: Call, rule: Rule, operands: list[jax.Array]) -> Output:
     """Call the function so that reverse mode uses `rule`.
 
-    With thunks, the residuals depend on which operands are differentiated. Where JAX
-    cannot keep those cases apart, a `custom_jvp` stands in front: each of its
-    derivatives is a jaxpr of its own. Such a JAX drops a `custom_jvp` in a second
-    derivative through `scan`, and then meets the `custom_vjp` behind it.
+    With thunks, the residuals depend on which operands are differentiated. Where a
+    `custom_vjp` would not be told, or could not keep those cases apart, a `custom_jvp`
+    that refuses forward mode takes its place.
     """
     # With symbolic zeros, a traced custom_vjp cannot keep a Ref among its residuals.
     has_ref = not is_eager() and any(map(is_ref, operands))
-    if not (has_ref or shares_residual_layout(operands)):
-        return _custom_vjp(call, rule, serves_all=False)(*operands)
-    behind = _custom_vjp(call, rule, serves_all=True)
-    primal = for_jax(call.name, lambda *values: behind(*values))
-    return as_custom_jvp(call, rule, None, operands, primal=primal)
+    if has_ref or not custom_vjp_is_exact(operands):
+        return as_custom_jvp(call, rule, None, operands, derive=False)
 
-
-def _custom_vjp(call: Call, rule: Rule, *, serves_all: bool) -> Callable[..., Output]:
-    def forward(*primals: Any) -> tuple[Output, Partial]:
+    def forward(*primals: CustomVJPPrimal) -> tuple[Output, Partial]:
         values, perturbed = [p.value for p in primals], [p.perturbed for p in primals]
-        output, pull, residuals = forward_pass(
-            call, rule, values, perturbed, serves_all=serves_all
-        )
+        output, pull, residuals = forward_pass(call, rule, values, perturbed)
         return call.spread(output, values), Partial(pull, residuals)
 
-    function = jax.custom_vjp(call.plain())
+    function = custom_vjp(call.plain())
     function.defvjp(
         for_jax(f"{call.name}_rrule", forward), _backward, symbolic_zeros=True
     )
-    return function
+    return function(*operands)
 
 
 def _backward(pull: Partial, cotangents: Output) -> tuple[Leaf, ...]:

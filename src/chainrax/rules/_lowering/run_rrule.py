@@ -52,7 +52,6 @@ class Pullback:
         operand_avals: The type of each operand's cotangent.
         output: The value, with a cotangent type for each float and None elsewhere.
         keeps_missing: Hand on a `not_implemented` tangent, in place of raising.
-        serves_all: Capture the same residuals, whichever leaves are wanted.
     """
 
     function: Callable[..., PyTree]
@@ -63,7 +62,6 @@ class Pullback:
     operand_avals: list[Aval]
     output: Output
     keeps_missing: bool = False
-    serves_all: bool = False
 
     @property
     def avals(self) -> list[Aval]:
@@ -78,11 +76,9 @@ class Pullback:
         ]
         dy = self.output.rest.fill(parts, rest=NoTangent())
         wanted = self._by_argument(self.wanted)
-        flags = map(is_differentiable, jax.tree.leaves(arguments.args))
-        asked = self._by_argument(list(flags)) if self.serves_all else wanted
-        matched = Matching(call.name, self.wanted, self.serves_all)
+        matched = Matching(call.name, self.wanted)
         with inside_rule(call.name), jax.named_scope(f"{call.name}_pullback"):
-            result = self.function(dy, *[tuple(asked)] * self.selective)
+            result = self.function(dy, *[tuple(wanted)] * self.selective)
             tangents = one_per_argument(
                 call.name, call.signature, arguments, result, wanted
             )
@@ -209,8 +205,6 @@ def forward_pass(
     rule: Rule,
     operands: Sequence[jax.Array],
     perturbed: Sequence[bool],
-    *,
-    serves_all: bool = False,
 ) -> tuple[Output, Pull, list[jax.Array]]:
     """An rrule's value, its pullback in a form that JAX can keep, and the residuals.
 
@@ -219,8 +213,6 @@ def forward_pass(
 
     def run() -> tuple[Output, Pull, list[jax.Array]]:
         output, pullback = run_rrule(call, rule, operands, perturbed)
-        if serves_all:
-            return output, *dataclasses.replace(pullback, serves_all=True).traced()
         if is_eager() and not any(map(is_tracer, [*operands, *output.arrays])):
             return output, pullback.untraced(), []
         try:

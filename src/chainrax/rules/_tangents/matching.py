@@ -1,6 +1,5 @@
 """Matching a tangent, however it is written, to the leaves of its primal."""
 
-import contextlib
 import dataclasses
 import difflib
 from collections.abc import Mapping, Sequence
@@ -83,13 +82,10 @@ class Matching:
     Args:
         where: The function to name in errors.
         wanted: For each leaf, whether its tangent is needed. By default all are.
-        tries_all: Also run the thunks that are not needed, and ignore their errors.
     """
 
-    def __init__(
-        self, where: str, wanted: Sequence[bool] | None = None, tries_all: bool = False
-    ) -> None:
-        self.where, self.wanted, self.tries_all = where, wanted, tries_all
+    def __init__(self, where: str, wanted: Sequence[bool] | None = None) -> None:
+        self.where, self.wanted = where, wanted
         self.primals: list[PyTree] = []
         self.tangents: list[Any] = []
         self.paths: list[str] = []
@@ -101,7 +97,7 @@ class Matching:
     def add(self, primal: PyTree, tangent: PyTree, path: str) -> None:
         """Append the leaves of `primal`, each with its part of `tangent`."""
         if isinstance(tangent, Thunk):
-            tangent = tangent() if self._is_wanted(primal) else self._unwanted(tangent)
+            tangent = tangent() if self._is_wanted(primal) else _ZERO
         fields = fields_of(primal)
         if fields is None:
             self.primals.append(primal)
@@ -122,12 +118,6 @@ class Matching:
             return True
         start = len(self.tangents)
         return any(self.wanted[start : start + len(jax.tree.leaves(primal))])
-
-    def _unwanted(self, thunk: Thunk) -> PyTree:
-        if self.tries_all:
-            with contextlib.suppress(Exception):
-                return thunk()
-        return _ZERO
 
     def _divide(
         self, primal: PyTree, fields: list[Field], tangent: PyTree, path: str
