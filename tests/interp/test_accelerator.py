@@ -16,7 +16,7 @@ COORDS = np.ones((2, 5, 2), np.float32)
 
 @pytest.fixture
 def as_on_accelerators(monkeypatch):
-    monkeypatch.setattr(xla, "_unrolls", lambda plan, orders: False)
+    monkeypatch.setattr(xla, "_layout", lambda plan, orders: (0, False))
 
 
 def gathers(platform):
@@ -45,7 +45,6 @@ def test_the_fixture_gives_a_cpu_the_other_form(as_on_accelerators):
 )
 def test_it_agrees_with_the_kernel(seed, derive):
     rng = np.random.default_rng([seed, 3])
-    dtype = [np.float32, np.float64][seed % 2]
-    function, images, coords = test_kernel.random_case(rng, dtype)
+    function, images, coords = test_kernel.seeded_case(rng, seed)
     images = test_kernel.sprinkled(rng, images) if seed % 4 < 2 else images
     test_kernel.assert_backends_agree(function, images, coords, derive=derive)

@@ -27,8 +27,8 @@ HUGE = jax.ShapeDtypeStruct((1, 50_000, 50_000, 1), jnp.float32)
         (lambda: interp.sample(IMAGES, COORDS + 1j), "must be real"),
         (lambda: interp.sample("image", COORDS), "must be an array"),
         (
-            lambda: interp.sample(IMAGES[0], COORDS[0, :6, None, :1], backend="native"),
-            "2 and 3",
+            lambda: interp.interpolate(np.ones([1] * 17), backend="native"),
+            "up to 16",
         ),
         (
             lambda: interp.sample(IMAGES[:, :3], COORDS, 3, boundary="free"),

@@ -6,11 +6,16 @@ import os
 import subprocess
 import sys
 
+import chex
 import jax
 import numpy as np
 import pytest
+from scipy import ndimage
 
 from chainrax import interp
+from chainrax.interp._bspline import make_axis
+from chainrax.interp._core.plan import Plan
+from chainrax.interp._core.prefilter import prefilter
 
 pytestmark = pytest.mark.usefixtures("native")
 
@@ -24,13 +29,17 @@ def wave(like):
     )
 
 
+def masked(cotangent):
+    return jax.numpy.where(cotangent < -0.7, 0, cotangent)
+
+
 def with_gradients(function, *args, spoil=0):
     """The value and the gradients, for a cotangent that `spoil` is added to."""
 
     @jax.jit
     def run(spoil, *args):
         y, pull = jax.vjp(function, *args)
-        return y, *pull(wave(y) + spoil)
+        return y, *pull(masked(wave(y)) + spoil)
 
     return run(spoil, *args)
 
@@ -55,15 +64,14 @@ def assert_backends_agree(function, *args, derive=with_gradients, spoil=0):
         np.testing.assert_allclose(a, b, atol=tolerance * size, strict=True)
 
 
-def random_case(rng, dtype):
+def random_case(rng, dtype, rank):
     """A function of images, coordinates and a back end, and arrays for it."""
-    rank = rng.choice([2, 2, 3])
 
     def pick(options):
         chosen = [options[k] for k in rng.integers(len(options), size=rank)]
         return chosen if rng.random() < 0.3 else chosen[:1] * rank
 
-    degrees = pick(range(6))
+    degrees = pick(range(6 if rank < 4 else 4))
     pairs = zip(
         degrees, pick(["flat", "line", "free", "periodic", "reflect"]), strict=True
     )
@@ -75,14 +83,17 @@ def random_case(rng, dtype):
         "prefilter": rng.random() < 0.4,
         "fill": rng.choice([0.0, 2.5, np.nan]),
     }
-    sizes = [
-        max(rng.choice([1, 2, 3, 4, 7, 7, 19, 19]), 4 * (b == "free"))
-        for b in options["boundary"]
-    ]
-    count, channels = rng.integers(1, 4), rng.choice([1, 1, 2, 3, 4, 5, 31, 70])
+    lengths = [1, 2, 3, 4, 7, 7, 19, 19] if rank < 4 else [1, 2, 3, 4, 5, 6]
+    sizes = [max(rng.choice(lengths), 4 * (b == "free")) for b in options["boundary"]]
+    if rank > 3 and "blend" in options["extrapolate"]:
+        options["prefilter"] = False  # Its margins would take gigabytes.
+    count, channels = (
+        rng.integers(1, 4),
+        rng.choice([1, 1, 2, 3, 4, 5, 31, 70][: 8 if rank < 4 else 6]),
+    )
     images = rng.standard_normal((count, *sizes, channels)).astype(dtype)
     coords = rng.uniform(-0.3, 1.3, (count, rng.integers(1, 300), rank)) * [[sizes]]
-    coords = np.round(coords * 64) / 64
+    coords = np.round(coords * (steps := rng.choice([4, 64]))) / steps
     # A line through 1e30 would drown every other point's part of the gradient.
     hostile = HOSTILE[:3] if "line" in options["extrapolate"] else HOSTILE
     spoilt = rng.random(coords.shape) < 0.05
@@ -102,12 +113,18 @@ def sprinkled(rng, array):
 
 
 CASES = int(os.environ.get("CHAINRAX_CASES", 20))
+RANKS = [2, 1, 3, 2, 4, 1, 2, 3, 1, 2, 5]  # An odd number, to meet both dtypes.
+
+
+def seeded_case(rng, seed):
+    dtype = [np.float32, np.float64][seed % 2]
+    return random_case(rng, dtype, RANKS[seed % len(RANKS)])
 
 
 @pytest.mark.parametrize("seed", range(CASES))
 def test_random_options_and_hostile_numbers(seed, x64):
     rng = np.random.default_rng(seed)
-    function, images, coords = random_case(rng, [np.float32, np.float64][seed % 2])
+    function, images, coords = seeded_case(rng, seed)
     spoil = np.zeros((*coords.shape[:-1], images.shape[-1]), images.dtype)
     if seed % 4 < 2:
         images, spoil = sprinkled(rng, images), sprinkled(rng, spoil)
@@ -117,7 +134,7 @@ def test_random_options_and_hostile_numbers(seed, x64):
 @pytest.mark.parametrize("seed", range(CASES // 5))
 def test_random_options_at_second_order(seed, x64):
     rng = np.random.default_rng([seed, 2])
-    function, images, coords = random_case(rng, [np.float32, np.float64][seed % 2])
+    function, images, coords = seeded_case(rng, seed)
     images = sprinkled(rng, images) if seed % 4 < 2 else images
     assert_backends_agree(function, images, coords, derive=with_second_derivatives)
 
@@ -133,6 +150,92 @@ def test_the_prefilter_on_short_and_long_axes(shape, degree):
         lambda x, c, backend: interp.sample(x, c, degree, backend=backend),
         images,
         coords,
+    )
+
+
+@pytest.mark.parametrize(
+    ("shape", "degree", "mode", "dtype"),
+    [
+        ((2, 40_001, 1), 3, "mirror", np.float32),
+        ((1, 17_000, 2), 5, "grid-wrap", np.float64),
+        ((1, 530, 31), 5, "mirror", np.float64),
+        ((1, 9_000, 3, 1), 2, "grid-wrap", np.float32),
+        ((1, 3, 9_000, 2), 4, "mirror", np.float32),
+    ],
+)
+def test_the_prefilter_of_long_lines(shape, degree, mode, dtype, backend, x64):
+    data, weights = np.random.default_rng(0).standard_normal((2, *shape), dtype)
+    boundary = "periodic" if mode == "grid-wrap" else "reflect"
+    spline = interp.BSpline(degree, boundary=boundary, grid="on_grid")
+    axes = tuple(make_axis("test", spline, size, "fill") for size in shape[1:-1])
+
+    @jax.jit
+    def run(data):
+        found, transpose = jax.vjp(lambda x: prefilter(x, Plan(axes, backend)), data)
+        return found, transpose(weights)[0]
+
+    expected, tolerance = np.float64(data), 500 * float(np.finfo(dtype).eps)
+    for axis in range(1, len(shape) - 1):
+        expected = ndimage.spline_filter1d(expected, degree, axis, mode=mode)
+    found, transposed = run(data)
+    np.testing.assert_allclose(found, expected, atol=tolerance)
+    assert np.vdot(np.float64(data), transposed) == pytest.approx(
+        np.vdot(expected, weights), abs=tolerance * data.size**0.5
+    )
+    for place in (0, shape[1] // 2, -1):
+        spoilt = data.copy()
+        spoilt[0, place, ..., -1] = np.nan
+        is_nan = np.isnan(run(spoilt)[0])
+        assert is_nan[0, ..., -1].all()
+        assert is_nan.sum() == np.prod(shape[1:-1])
+
+
+@pytest.mark.parametrize(
+    ("degrees", "channels", "boundary"),
+    [
+        ((3, 3, 3, 3), 1, "reflect"),
+        ((1, 3, 0, 5), 9, "periodic"),
+        ((2, 1, 4, 1, 3), 2, "periodic"),
+        ((1, 1, 2, 0, 1, 1, 1), 5, "reflect"),
+    ],
+)
+def test_a_table_is_a_product_of_signals(degrees, channels, boundary, backend, x64):
+    """Enough points for threads to share the table, at every order up to the second."""
+    rng, rank = np.random.default_rng(0), len(degrees)
+    sizes = [17, *rng.integers(2, 10 - rank, rank - 1)]
+    table = rng.standard_normal((1, *sizes, channels))
+    coords = rng.uniform(-0.2, 1.2, (1, 6000 if rank == 4 else 300, rank)) * [[sizes]]
+    options = {"boundary": boundary, "extrapolate": boundary, "prefilter": False}
+
+    def product(table, coords):
+        factors = [table[0], [*range(rank), rank]]
+        for k, size in enumerate(sizes):
+            impulses, x = np.eye(size)[None], coords[..., k : k + 1]
+            weights = interp.sample(impulses, x, degrees[k], **options)
+            factors += [weights[0], [rank + 1, k]]
+        return jax.numpy.einsum(*factors, [rank + 1, rank])[None]
+
+    def whole(table, coords):
+        return interp.sample(table, coords, degrees, backend=backend, **options)
+
+    # XLA's loops take long to compile at second order.
+    derive = with_second_derivatives if backend == "native" else with_gradients
+    results = [derive(f, table, coords) for f in (whole, product)]
+    chex.assert_trees_all_close(*results, atol=1e-10)
+
+
+@pytest.mark.parametrize(("channels", "degree"), [(1, 3), (2, 1), (9, 2)])
+@pytest.mark.parametrize("is_sorted", [False, True])
+def test_threads_share_one_signal(channels, degree, is_sorted):
+    rng = np.random.default_rng(0)
+    signal = rng.standard_normal((1, 301, channels), np.float32)
+    coords = np.float32(rng.uniform(-9, 310, (1, 40_000, 1)))
+    assert_backends_agree(
+        lambda x, c, backend: interp.sample(
+            x, c, degree, prefilter=False, backend=backend
+        ),
+        signal,
+        np.sort(coords, axis=1) if is_sorted else coords,
     )
 
 
@@ -154,11 +257,15 @@ def test_threads_share_one_image_and_give_the_same_bits(shape, channels, boundar
     assert all(map(np.array_equal, first, second))
 
 
-@pytest.mark.parametrize("rank", [2, 3])
+@pytest.mark.parametrize("rank", [1, 2, 4])
 def test_indexed_axes(rank):
     rng = np.random.default_rng(0)
     data = rng.standard_normal((3, *[5] * rank, 2), np.float32)
-    spec = [interp.NoInterp(), *[interp.BSpline(2)] * rank, interp.NoInterp()]
+    spec = [
+        interp.NoInterp(),
+        *[interp.BSpline(2 if rank < 4 else 1)] * rank,
+        interp.NoInterp(),
+    ]
     first, last = rng.integers(-1, 4, (2, 200))
 
     def function(data, points, backend):
@@ -231,7 +338,7 @@ USUAL = [
 ]
 TORCH_MODES = {0: "nearest", 1: "bilinear", 3: "bicubic"}
 # kernel/fused.cc has a loop for each rank, degree and number of channels.
-SHAPES = list(itertools.product([2, 3], range(6), [1, 2, 3, 4, 6, 13]))
+SHAPES = list(itertools.product([1, 2, 3], range(6), [1, 2, 3, 4, 6, 13]))
 
 
 def with_forward_mode(function, *args, spoil):
@@ -250,7 +357,7 @@ def test_the_fused_loops(seed, x64):
     """Float32 at one degree, with blocks of points inside, outside and not finite."""
     rng = np.random.default_rng([seed, 3])
     rank, degree, channels = SHAPES[seed % len(SHAPES)]
-    has_mode = degree in TORCH_MODES and (rank, degree) != (3, 3)
+    has_mode = rank > 1 and degree in TORCH_MODES and (rank, degree) != (3, 3)
     sample = USUAL[rng.integers(len(USUAL) if has_mode else 10)]
     sizes = rng.choice([degree + 1, 9, 17], rank)
     images = rng.standard_normal((2, *sizes, channels), np.float32)

@@ -57,6 +57,29 @@ def test_second_derivatives_with_one_grid_stay_sharded(axis_type, native):
     chex.assert_trees_all_close(jax.device_get(result), expected, rtol=1e-3, atol=1e-2)
 
 
+@pytest.mark.parametrize("constant", [0, 1], ids=["values", "points"])
+@pytest.mark.parametrize("how", ["shard_map", "explicit"])
+def test_splat_with_one_operand_that_all_devices_share(how, constant):
+    def density(varying):
+        operands = [varying, varying]
+        operands[constant] = jax.numpy.full((len(varying), 3, 2), 1.25)
+        return interp.splat(*operands, (4, 4))
+
+    def with_gradient(f):
+        return jax.jit(lambda x: (f(x), jax.grad(lambda x: (f(x) ** 2).sum())(x)))
+
+    points = np.linspace(0.2, 2.9, 24, dtype=np.float32).reshape(4, 3, 2)
+    expected = with_gradient(density)(points)
+    mesh = jax.make_mesh((4,), ("data",), devices=jax.devices("cpu"))
+    if how == "shard_map":
+        density = jax.shard_map(
+            density, in_specs=jax.P("data"), out_specs=jax.P("data")
+        )
+    with jax.set_mesh(mesh):
+        found = with_gradient(density)(jax.device_put(points, jax.P("data")))
+    chex.assert_trees_all_close(jax.device_get(found), expected, atol=1e-5)
+
+
 def test_explicit_sharding_needs_no_mesh_context(backend):
     mesh = jax.make_mesh((4,), ("data",), devices=jax.devices("cpu"))
     images = jax.device_put(IMAGES, NamedSharding(mesh, jax.P("data")))

@@ -2,6 +2,7 @@
 
 import functools
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -54,6 +55,56 @@ def test_a_nan_stays_out_of_the_corner_and_of_a_narrow_axis(backend):
     points = np.float32([[[3.2, 3.2, z + 0.5] for z in range(1, 7)]])
     spoilt = np.isnan(interp.sample(volume, points, (3, 3, 1), backend=backend))
     assert np.flatnonzero(spoilt).tolist() == [3, 4]
+
+
+@pytest.mark.parametrize(
+    ("shape", "boundary"),
+    [
+        ((9, 1), "line"),
+        ((6, 5, 3), "reflect"),
+        ((5, 4, 9), "periodic"),
+        ((3, 4, 3, 3, 1), "flat"),
+    ],
+)
+def test_a_known_sample_beside_a_hole_reads_back(shape, boundary, backend):
+    rng = np.random.default_rng(0)
+    data = rng.standard_normal((1, *shape), np.float32)
+    is_hole = rng.random(data.shape) < 0.3
+    data[is_hole] = rng.choice([NAN, np.inf, -np.inf], is_hole.sum())
+    grid = interp.identity_grid(shape[:-1])[None]
+
+    @jax.jit
+    def run(data):
+        y, pull = jax.vjp(
+            lambda x: interp.sample(x, grid, 1, boundary=boundary, backend=backend),
+            data,
+        )
+        return y, *pull(y)
+
+    for found in run(data):
+        np.testing.assert_array_equal(found, data)
+
+
+@pytest.mark.parametrize("channels", [2, 9])
+def test_a_masked_loss_has_the_gradients_of_data_without_holes(channels, backend):
+    rng = np.random.default_rng(0)
+    whole = rng.standard_normal((1, 7, 8, channels), np.float32)
+    patchy = np.where(rng.random(whole.shape) < 0.1, NAN, whole)
+    coords = np.float32(rng.uniform(-1, 8, (1, 200, 2)))
+    read = functools.partial(
+        interp.sample, degree=1, extrapolate="flat", backend=backend
+    )
+    is_known = np.isfinite(read(patchy, coords))
+    assert 0.5 < is_known.mean() < 0.9
+
+    @jax.jit
+    @functools.partial(jax.grad, argnums=(0, 1))
+    def gradients(data, coords):
+        return (jnp.where(is_known, read(data, coords), 0) ** 2).sum()
+
+    chex.assert_trees_all_close(
+        *(gradients(x, coords) for x in (patchy, whole)), atol=1e-4
+    )
 
 
 @pytest.mark.parametrize("padding", ["border", "reflection"])

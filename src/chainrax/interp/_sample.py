@@ -16,6 +16,7 @@ from chainrax.interp._arguments import (
     result_dtype,
 )
 from chainrax.interp._bspline import make_spline
+from chainrax.interp._core.dispatch import alike
 from chainrax.interp._core.pipeline import Pipeline, make_pipeline
 
 
@@ -132,6 +133,8 @@ def splat(
 def _transposed(
     pipeline: Pipeline, values: jax.Array, coords: jax.Array, shape: tuple[int, ...]
 ) -> jax.Array:
+    # Constant values give a result that is divided among devices as the points are.
+    values, coords = alike([values, coords], 1)
     zero = checked_fill("splat", 0.0, values.dtype)
     # Only the type of `images` counts. Made from the values, it is sharded like them.
     totals = values.sum(tuple(range(1, values.ndim - 1)))

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args
 
 import jax
 import numpy as np
@@ -16,14 +16,17 @@ from chainrax.interp._core.filters import Filter
 from chainrax.interp._core.plan import Axis, NotFinite, Plan
 from chainrax.interp._core.task import Operands, Task
 
+_T = TypeVar("_T")
+
 _EXTRAPOLATIONS = ("fill", "flat", "periodic", "reflect", "wrap")
+_MAX_RANK = 16  # With the slices, `kMaxAxes` in kernel/kernel.h.
 _ABSENT = Axis(1, 0, "edge", (0, 0), (0, 0), "flat")
 
 
 def obstacle(plan: Plan) -> str:
     """Why the kernel cannot run `plan`, or ""."""
-    if len(plan.axes) not in (2, 3):
-        return f"it covers 2 and 3 interpolated axes, not {len(plan.axes)}"
+    if len(plan.axes) > _MAX_RANK:
+        return f"it covers up to {_MAX_RANK} interpolated axes, not {len(plan.axes)}"
     return "" if backend_info().name == "native" else backend_info().reason
 
 
@@ -32,22 +35,26 @@ def run(operands: Operands, task: Task) -> list[jax.Array]:
     plan, batch = task.plan, task.batch
     coords, _, values, weights, fill = operands
     numbers: list[float] = [batch, operands.channels, coords.shape[-1]]
-    numbers += [weights is not None, fill is not None]
+    columns = _in_kernel_order(plan, plan.columns, -1)
+    numbers += [weights is not None, fill is not None, len(columns)]
     for orders in (task.orders, task.probes):
         numbers.append(len(orders))
         for order in orders:
-            numbers += [plan.vanishes(order), *_on_four_axes(plan, order, 0)]
-    columns = _on_four_axes(plan, plan.columns, -1)
-    for k, axis in enumerate(_on_four_axes(plan, plan.all_axes, _ABSENT)):
+            numbers += [plan.vanishes(order), *_in_kernel_order(plan, order, 0)]
+    for k, axis in enumerate(_in_kernel_order(plan, plan.all_axes, _ABSENT)):
         numbers += [columns[k], *_encode(axis, coords.dtype)]
     target, arrays = VALUE if values is None else PULLBACK, operands.given().values()
     return _call(target, list(arrays), operands.result_shapes(task), numbers, batch)
 
 
-def _on_four_axes(plan: Plan, items: Sequence[Any], absent: Any) -> list[Any]:
-    """The kernel always has slices, planes, rows and taps."""
-    first = items[0] if plan.slices else absent
-    return [first, *[absent] * (3 - len(plan.axes)), *items[-len(plan.axes) :]]
+def _in_kernel_order(plan: Plan, items: Sequence[_T], absent: _T) -> list[_T]:
+    """The kernel always has slices, planes, rows and taps, and then further axes."""
+    slices = items[0] if plan.slices else absent
+    planes, *further, rows, taps = [
+        *[absent] * (3 - len(plan.axes)),
+        *items[-len(plan.axes) :],
+    ]
+    return [slices, planes, rows, taps, *further]
 
 
 @functools.lru_cache(maxsize=256)

@@ -1,13 +1,15 @@
 """Gather and scatter in XLA operations: what GPUs run, and CPUs without the kernel.
 
 One gather reads all of a point's window, and one scatter writes it. On a CPU, XLA would
-store what such a gather reads, so there a small window gets one gather for each tap.
+store what those read and write, so there a small window gets one gather for each tap,
+and a large one is taken in a loop, a small part at a time.
 """
 
 import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,12 +17,29 @@ import numpy as np
 from jax import lax
 
 from chainrax._support.leaves import total
-from chainrax.interp._backends.xla_weights import Located, locate, tap_weights
+from chainrax.interp._backends.xla_weights import (
+    Located,
+    locate,
+    tap_weights,
+    window_shape,
+)
 from chainrax.interp._core.basis import coefficient
 from chainrax.interp._core.plan import Axis, Order, Plan
 from chainrax.interp._core.task import Operands, Task
 
+# Every window lies within the extended coefficients, so no index needs clamping.
 _TRUSTED = "promise_in_bounds"
+# Each gather is compiled anew, so their number decides how long compiling takes.
+_MOST_GATHERS = 64
+_MOST_HEAVY_GATHERS = 9  # For second and higher derivatives, which come in numbers.
+_MOST_TAPS_IN_A_LOOP = 16
+
+
+class _Part(NamedTuple):
+    """The taps that are taken at once: one along the `leading` axes, and all others."""
+
+    leading: Sequence[jax.Array] = ()
+    unrolled: bool = False
 
 
 def _extend_axis(data: jax.Array, dim: int, axis: Axis) -> jax.Array:
@@ -42,16 +61,44 @@ def _extend(plan: Plan, data: jax.Array) -> jax.Array:
     return data
 
 
-def _starts(plan: Plan, places: Sequence[Located]) -> list[jax.Array]:
-    """Each window's first index along each axis of the extended coefficients."""
+def _starts(plan: Plan, places: Sequence[Located], part: _Part) -> list[jax.Array]:
+    """Each part's first index along each axis of the extended coefficients."""
     pairs = zip(places, plan.all_axes, strict=True)
-    return [place.anchor - axis.anchors[0] for place, axis in pairs]
+    starts = [place.anchor - axis.anchors[0] for place, axis in pairs]
+    for k, tap in enumerate(part.leading):
+        starts[k] += tap
+    return starts
 
 
-def _unrolls(plan: Plan, orders: Sequence[Order]) -> bool:
-    """Whether one gather for each tap compiles soon enough."""
+def _layout(plan: Plan, orders: Sequence[Order]) -> tuple[int, bool]:
+    """On a CPU, how many axes a loop goes through, and whether the rest is unrolled."""
+    looped = 0
+    if math.prod(window_shape(plan, 0)) > _MOST_GATHERS:
+        while math.prod(window_shape(plan, looped)) > _MOST_TAPS_IN_A_LOOP:
+            looped += 1
     is_heavy = any(sum(order) > 1 for order in orders)
-    return math.prod(axis.width for axis in plan.axes) <= (9 if is_heavy else 64)
+    most = _MOST_HEAVY_GATHERS if is_heavy else _MOST_GATHERS
+    return looped, math.prod(window_shape(plan, looped)) <= most
+
+
+def _over_parts(
+    add: Callable[[jax.Array, _Part], jax.Array],
+    zeros: jax.Array,
+    plan: Plan,
+    orders: Sequence[Order],
+    on_cpu: bool,
+) -> jax.Array:
+    """Let `add` add each part of the windows to a running total."""
+    looped, unrolled = _layout(plan, orders) if on_cpu else (0, False)
+    if not looped:
+        return add(zeros, _Part((), unrolled))
+    widths = [axis.width for axis in plan.all_axes[:looped]]
+
+    def step(sums: jax.Array, leading: jax.Array) -> tuple[jax.Array, None]:
+        return add(sums, _Part(list(leading), unrolled)), None
+
+    parts = np.indices(widths, np.int32).reshape(looped, -1).T
+    return lax.scan(step, zeros, jnp.asarray(parts))[0]
 
 
 def _unshared(
@@ -61,6 +108,7 @@ def _unshared(
 
     XLA would store the weights and taps that passes share, which cost less to redo.
     """
+    # A maximum with this changes no number, but XLA cannot know that.
     below_all = -(2**10) - hash(label) % 2**20
     return [
         p._replace(
@@ -74,41 +122,55 @@ def _per_point(array: jax.Array, like: jax.Array) -> jax.Array:
     return lax.expand_dims(array, range(1, like.ndim))
 
 
+def _times(weight: jax.Array, other: jax.Array) -> jax.Array:
+    """The product, in which a weight of zero wins over NaN and the infinities."""
+    return jnp.where(weight == 0, 0, weight * other)
+
+
+def _summed_weights(
+    operands: Operands, task: Task, places: Sequence[Located], part: _Part
+) -> list[jax.Array]:
+    """`tap_weights` for the weighted sum of the orders, so that a tap is read once."""
+    terms = [
+        tap_weights(task.plan, places, a, operands.dtype, part.unrolled, part.leading)
+        for a in task.orders
+    ]
+    if operands.weights is not None:
+        terms = [
+            [_times(w, _per_point(operands.weights[:, j], w)) for w in by_tap]
+            for j, by_tap in enumerate(terms)
+        ]
+    return list(map(total, zip(*terms, strict=True)))
+
+
 def _sum_windows(
-    plan: Plan, data: jax.Array, places: Sequence[Located], by_tap: list[jax.Array]
+    operands: Operands,
+    data: jax.Array,
+    task: Task,
+    places: Sequence[Located],
+    on_cpu: bool,
 ) -> jax.Array:
-    """The sum of each point's window with `tap_weights`, of shape `(P, C)`."""
-    extended = _extend(plan, data)
+    """The weighted sum of the task's orders at each point, of shape `(P, C)`."""
+    plan, extended = task.plan, _extend(task.plan, data)
+    # With one flat index, a tap's place is the corner's plus a constant.
     strides = [math.prod(extended.shape[k:-1]) for k in range(1, extended.ndim)]
-    corner = total(map(operator.mul, _starts(plan, places), strides))
-    window = np.indices([axis.width for axis in plan.all_axes])
-    offsets = np.tensordot(strides, window, 1).astype(np.int32)
 
     def taps(index: jax.Array) -> jax.Array:
         return _rows(extended).at[index].get(mode=_TRUSTED, wrap_negative_indices=False)
 
-    if by_tap[0].ndim == 2:
-        pairs = zip(by_tap, offsets.flat, strict=True)
-        return total(weight * taps(corner + offset) for weight, offset in pairs)
-    index = lax.expand_dims(corner, range(1, window.ndim)) + offsets[None]
-    return (by_tap[0] * taps(index)).sum(axis=range(1, index.ndim))
+    def add(sums: jax.Array, part: _Part) -> jax.Array:
+        by_tap = _summed_weights(operands, task, places, part)
+        corner = total(map(operator.mul, _starts(plan, places, part), strides))
+        window = np.indices(window_shape(plan, len(part.leading)))
+        offsets = np.tensordot(strides, window, 1).astype(np.int32)
+        if part.unrolled:
+            pairs = zip(by_tap, offsets.flat, strict=True)
+            return sums + total(_times(w, taps(corner + offset)) for w, offset in pairs)
+        index = lax.expand_dims(corner, range(1, window.ndim)) + offsets[None]
+        return sums + _times(by_tap[0], taps(index)).sum(axis=range(1, index.ndim))
 
-
-def _summed_weights(
-    operands: Operands, task: Task, places: Sequence[Located], unrolled: bool
-) -> tuple[list[jax.Array], jax.Array | bool]:
-    """`tap_weights` for the weighted sum of the orders, and where all weights are 0."""
-    plan, weights = task.plan, operands.weights
-    terms = [
-        tap_weights(plan, places, a, operands.dtype, unrolled) for a in task.orders
-    ]
-    if weights is not None:
-        terms = [
-            [_per_point(weights[:, j], w) * w for w in by_tap]
-            for j, by_tap in enumerate(terms)
-        ]
-    is_idle = weights is not None and (weights == 0).all(axis=1)
-    return list(map(total, zip(*terms, strict=True))), is_idle
+    zeros = jnp.zeros_like(data, shape=(len(operands.coords), operands.channels))
+    return _over_parts(add, zeros, plan, task.orders, on_cpu)
 
 
 def _gather(operands: Operands, task: Task, on_cpu: bool) -> jax.Array:
@@ -116,10 +178,8 @@ def _gather(operands: Operands, task: Task, on_cpu: bool) -> jax.Array:
     places = _unshared(places, 0, task.orders)
     values = jnp.zeros((1, operands.channels), operands.dtype)
     if operands.data is not None:
-        unrolled = on_cpu and _unrolls(plan, task.orders)
-        by_tap, is_idle = _summed_weights(operands, task, places, unrolled)
-        values = _sum_windows(plan, operands.data, places, by_tap)
-        values = jnp.where((filled | is_idle)[:, None], 0, values)
+        values = _sum_windows(operands, operands.data, task, places, on_cpu)
+        values = jnp.where(filled[:, None], 0, values)
     if operands.fill is None:
         return values
     values = jnp.where(filled[:, None], operands.fill[None], values)
@@ -129,24 +189,30 @@ def _gather(operands: Operands, task: Task, on_cpu: bool) -> jax.Array:
     return values
 
 
-def _sums(operands: Operands, values: jax.Array, task: Task) -> jax.Array:
+def _sums(operands: Operands, values: jax.Array, task: Task, on_cpu: bool) -> jax.Array:
     plan, (places, filled) = task.plan, locate(task.plan, operands.coords)
     places = _unshared(places, 1, task.orders)
-    (weight,), is_idle = _summed_weights(operands, task, places, unrolled=False)
     dims = tuple(range(len(places)))
-    updates = weight * lax.expand_dims(values, [dim + 1 for dim in dims])
-    updates = jnp.where(_per_point(filled | is_idle, updates), 0, updates)
+
+    def add(sums: jax.Array, part: _Part) -> jax.Array:
+        # Never unrolled: each scatter would be a pass of its own over the points.
+        (weight,) = _summed_weights(operands, task, places, _Part(part.leading))
+        updates = _times(weight, lax.expand_dims(values, [dim + 1 for dim in dims]))
+        return lax.scatter_add(
+            sums,
+            jnp.stack(_starts(plan, places, part), axis=-1),
+            jnp.where(_per_point(filled, updates), 0, updates),
+            lax.ScatterDimensionNumbers(tuple(range(1, updates.ndim)), (), dims),
+            mode=_TRUSTED,
+        )
+
+    # What lands beyond the ends goes back to the coefficients that it was made of.
     shape = (*(axis.size for axis in plan.all_axes), operands.channels)
     zeros = jnp.zeros_like(values, shape=shape)
     extended, fold = jax.vjp(functools.partial(_extend, plan), zeros)
-    sums = lax.scatter_add(
-        jnp.zeros_like(extended),
-        jnp.stack(_starts(plan, places), axis=-1),
-        updates,
-        lax.ScatterDimensionNumbers(tuple(range(1, updates.ndim)), (), dims),
-        mode=_TRUSTED,
-    )
-    return fold(sums)[0]
+    return fold(_over_parts(add, jnp.zeros_like(extended), plan, task.orders, on_cpu))[
+        0
+    ]
 
 
 def _slopes(
@@ -158,11 +224,10 @@ def _slopes(
         if plan.vanishes(order):
             return jnp.zeros_like(values, shape=filled.shape)
         places = _unshared(shared, 2, (order,), task.probes)
-        unrolled = on_cpu and _unrolls(plan, [order])
-        by_tap = tap_weights(plan, places, order, data.dtype, unrolled)
-        products = values * _sum_windows(plan, data, places, by_tap)
+        own = Task(plan, task.batch, (order,))
+        found = _sum_windows(Operands(coords, data), data, own, places, on_cpu)
         # The selection also keeps the sum from pulling the products off their gathers.
-        return jnp.where(filled[:, None], 0, products).sum(axis=1)
+        return jnp.where(filled[:, None] | (values == 0), 0, values * found).sum(axis=1)
 
     return jnp.stack(list(map(slope, task.probes)), axis=-1)
 
@@ -173,7 +238,7 @@ def _one_image(operands: Operands, task: Task, on_cpu: bool) -> list[jax.Array]:
     operands = Operands(coords, data, values, weights, fill)
     if values is None:
         return [_gather(operands, task, on_cpu)]
-    results = [_sums(operands, _rows(values), task)] if task.orders else []
+    results = [_sums(operands, _rows(values), task, on_cpu)] if task.orders else []
     if data is not None:
         results.append(_slopes(coords, data, _rows(values), task, on_cpu))
     return results

@@ -23,25 +23,30 @@ def _product(matrix: np.ndarray, data: jax.Array, dim: int) -> jax.Array:
 def filter_axis(data: jax.Array, axis: Axis, dim: int, transposed: bool) -> jax.Array:
     """Filter `data` along its dimension `dim`."""
     size, dim = axis.size, dim % data.ndim
+
+    def solved(line: jax.Array) -> jax.Array:
+        inverse = inverse_matrix(axis.basis, axis.ends, line.shape[dim])
+        return _product(inverse.T if transposed else inverse, line, dim)
+
+    def part(array: jax.Array, start: int, stop: int | None) -> jax.Array:
+        return lax.slice_in_dim(array, start, stop, axis=dim)
+
     if size <= _DENSE_SIZE:
-        inverse = inverse_matrix(axis.basis, axis.ends, size)
-        return _product(inverse.T if transposed else inverse, data, dim)
-
-    def part(array: jax.Array, start: int, length: int) -> jax.Array:
-        return lax.slice_in_dim(array, start, start + length, axis=dim)
-
-    _, kernel, read, write = axis_filter(axis, data.dtype, transposed)
+        return solved(data)
+    kernel = axis_filter(axis, data.dtype, transposed).kernel
     reach = len(kernel)
-    widths = [(reach, reach) if k == dim else (0, 0) for k in range(data.ndim)]
-    padded = jnp.pad(data, widths)
-    # Each coefficient depends on the whole line, so a NaN goes further than the kernel.
-    result = float(kernel[0]) * data + (0 * data).sum(dim, keepdims=True)
+
+    def shifted(by: int) -> jax.Array:
+        return part(data, reach + by, size - reach + by)
+
+    middle = float(kernel[0]) * shifted(0)
     for k in range(1, reach):
-        pair = part(padded, reach - k, size) + part(padded, reach + k, size)
-        result += float(kernel[k]) * pair
-    ends = jnp.concatenate([part(data, 0, reach), part(data, size - reach, reach)], dim)
-    fix = _product(write @ read.T, ends, dim)
-    middle = part(result, reach, size - 2 * reach)
-    first = part(result, 0, reach) + part(fix, 0, reach)
-    last = part(result, size - reach, reach) + part(fix, reach, reach)
-    return jnp.concatenate([first, middle, last], dim)
+        middle += float(kernel[k]) * (shifted(-k) + shifted(k))
+    # The two ends make one short line, whose seam is too far from them to matter.
+    ends = [part(data, 0, 2 * reach), part(data, -2 * reach, None)]
+    outer = solved(jnp.concatenate(ends, dim))
+    parts = [part(outer, 0, reach), middle, part(outer, -reach, None)]
+    # Each coefficient depends on the whole line, so a NaN goes further than the kernel.
+    # A sum of floats in place of this test would make XLA store every shifted copy.
+    is_finite = jnp.isfinite(data).all(dim, keepdims=True)
+    return jnp.where(is_finite, jnp.concatenate(parts, dim), jnp.nan)

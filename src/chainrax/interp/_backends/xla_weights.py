@@ -7,7 +7,7 @@ kernel/locate.h takes the same steps.
 import functools
 import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -19,6 +19,8 @@ from numpy.polynomial.polynomial import polyder
 
 from chainrax.interp._core.basis import polynomials
 from chainrax.interp._core.plan import Axis, Order, Plan, Ruler
+
+_Table = np.ndarray | jax.Array
 
 
 class Located(NamedTuple):
@@ -91,19 +93,23 @@ def locate(plan: Plan, coords: jax.Array) -> tuple[list[Located], jax.Array]:
     return places, functools.reduce(operator.or_, (place.filled for place in places))
 
 
-def _weight(
-    axis: Axis, place: Located, order: int, powers: np.ndarray, dtype: DTypeLike
-) -> jax.Array:
-    """One derivative's weights `(P, *taps)`, from polynomials `(powers, *taps)`."""
-    taps = range(1, powers.ndim)
-    t, sign = (lax.expand_dims(x.astype(dtype), taps) for x in (place.t, place.sign))
-    table = polyder(powers, order).astype(dtype)[:, None]
+def _weight(axis: Axis, place: Located, order: int, powers: _Table) -> jax.Array:
+    """Weights `(P, *taps)`, from the polynomials `(powers, *taps)` of a derivative."""
+    taps, table = range(1, powers.ndim), list(powers[:, None])
+    t, sign = (
+        lax.expand_dims(x.astype(powers.dtype), taps) for x in (place.t, place.sign)
+    )
     weight = jnp.broadcast_to(table[-1], (len(t), *powers.shape[1:]))
     for factors in table[-2::-1]:
         weight = weight * t + factors
-    if order:
-        return weight * sign**order
-    return jnp.maximum(weight, 0) if axis.is_convex else weight
+    if axis.width > 2:
+        # A zero keeps a NaN out, so between the knots rounding must not make one.
+        least = jnp.finfo(t.dtype).eps ** 2 * (2 * t != jnp.floor(2 * t)).astype(
+            t.dtype
+        )
+        is_lost = weight <= 0 if axis.is_convex and not order else weight == 0
+        weight = jnp.where(is_lost, least, weight)
+    return weight * sign**order if order else weight
 
 
 def tap_weights(
@@ -112,15 +118,29 @@ def tap_weights(
     order: Order,
     dtype: DTypeLike,
     unrolled: bool,
+    leading: Sequence[jax.Array] = (),
 ) -> list[jax.Array]:
     """One array `(P, 1)` for each tap if `unrolled`, and else one `(P, *window, 1)`.
 
     Both are elementwise, so XLA computes them where they are used, and stores none.
+    Along the first axes, the window has only the `leading` taps.
     """
-    window = np.indices([axis.width for axis in plan.all_axes])
+    window = np.indices(window_shape(plan, len(leading)))
     by_axis = []
-    for axis, place, n, taps in zip(plan.all_axes, places, order, window, strict=True):
-        rows = polynomials(axis.basis)
-        tables = rows[..., None] if unrolled else [rows.T[:, taps, None]]
-        by_axis.append([_weight(axis, place, n, table, dtype) for table in tables])
+    for k, (axis, place, n) in enumerate(
+        zip(plan.all_axes, places, order, strict=True)
+    ):
+        rows = polyder(polynomials(axis.basis), n, axis=1).astype(dtype)
+        tables: Iterable[_Table]
+        if k < len(leading):
+            shape = (-1, *[1] * (1 if unrolled else window.ndim))
+            tables = [jnp.asarray(rows)[leading[k]].reshape(shape)]
+        else:
+            tables = rows[..., None] if unrolled else [rows.T[:, window[k], None]]
+        by_axis.append([_weight(axis, place, n, table) for table in tables])
     return [functools.reduce(operator.mul, w) for w in itertools.product(*by_axis)]
+
+
+def window_shape(plan: Plan, leading: int) -> list[int]:
+    """The widths of a window that has one tap along the `leading` first axes."""
+    return [1 if k < leading else axis.width for k, axis in enumerate(plan.all_axes)]

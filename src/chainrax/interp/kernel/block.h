@@ -15,8 +15,7 @@ using Column = T[kBlock];
 // The bits of a point's state.
 constexpr int kFilled = 1;  // It reads and writes nothing, and its value is the fill.
 constexpr int kAlone = 2;   // It is left to one_point.h.
-constexpr int kFolded = 4;  // Its window reaches past an end.
-constexpr int kNan = 8;     // It is filled, but with NaN.
+constexpr int kNan = 4;     // It is filled, but with NaN.
 constexpr int kSkipped = kFilled | kAlone;
 
 // Where the points lie along one axis.
@@ -28,15 +27,35 @@ struct Places {
 };
 
 template <class T>
+using WeightsByOrder = Column<T>[kMaxWidth][kMaxWidth];  // [order][tap]
+
+// What a block knows of a further axis. Few plans have any, so it is kept apart.
+template <class T>
+struct alignas(64) Further {
+  Places<T> places;
+  WeightsByOrder<T> weights;
+};
+
+template <class T>
 struct alignas(64) Block {
   Column<int> state;
   Column<int> offset;  // Of the window's first element.
   Places<T> places[kAxes];
-  Column<T> weights[kAxes - kPlane][kMaxWidth][kMaxWidth];  // [axis][order][tap]
+  WeightsByOrder<T> weights[kAxes - kPlane];
+  Further<T>* further;
   int count;
   int padded;  // The count, rounded up to whole vectors.
   int states;  // Every bit that some point's state has.
 
+  CHAINRAX_INLINE Places<T>& PlacesAlong(int k) {
+    return k < kAxes ? places[k] : further[k - kAxes].places;
+  }
+  CHAINRAX_INLINE const Places<T>& PlacesAlong(int k) const {
+    return k < kAxes ? places[k] : further[k - kAxes].places;
+  }
+  CHAINRAX_INLINE WeightsByOrder<T>& WeightsAlong(int k) {
+    return k < kAxes ? weights[k - kPlane] : further[k - kAxes].weights;
+  }
   CHAINRAX_INLINE const Column<T>* Weights(const Term& term, AxisName axis) const {
     return weights[axis - kPlane][term.order[axis]];
   }
@@ -70,12 +89,13 @@ struct Part {
   int first_plane, end_plane, first_row, end_row;
 };
 
-// The part of the image that a scatter may write.
+// The part of the image that a scatter may write. A signal's windows are not divided.
 struct Band {
   AxisName axis;
   int begin, end;
 
   CHAINRAX_INLINE Part Of(const Window& window, int start) const {
+    if (axis == kTap) return {0, 1, 0, 1};
     const int span = axis == kPlane ? window.planes : window.rows;
     const int first = Max(begin - start, 0), last = Min(end - start, span);
     return axis == kPlane ? Part{first, last, 0, window.rows} : Part{0, 1, first, last};

@@ -3,6 +3,7 @@
 #define CHAINRAX_DECODE_H_
 
 #include <algorithm>
+#include <memory>
 #include <vector>
 
 #include "kernel.h"
@@ -14,16 +15,27 @@ class Decoded {
  public:
   explicit Decoded(const double* numbers) : next_(numbers) {
     Read(batch, plan.channels, plan.columns, plan.has_weights, has_fill);
-    for (Axis<T>& axis : plan.axes) axis.orders = 0;
+    Read(plan.axis_count);
+    axes_.reset(new Axis<T>[plan.axis_count]);
+    plan.axes = axes_.get();
+    for (int k = 0; k < plan.axis_count; ++k) axes_[k].orders = 0;
     plan.summed = ReadTerms(summed_);
     plan.probed = ReadTerms(probed_);
-    for (Axis<T>& axis : plan.axes) ReadAxis(axis);
+    for (int k = 0; k < plan.axis_count; ++k) ReadAxis(axes_[k]);
+
     plan.elements = plan.channels;
-    for (int k = kAxes - 1; k >= 0; --k) {
-      plan.axes[k].stride = plan.elements;
-      plan.elements *= plan.axes[k].size;
-    }
-    plan.band_axis = plan.axes[kPlane].column < 0 ? kRow : kPlane;
+    plan.sheets = 1;
+    const auto lay_out = [&](int k) {
+      axes_[k].stride = plan.elements;
+      plan.elements *= axes_[k].size;
+      if (k >= kAxes) plan.sheets *= axes_[k].span;
+    };
+    for (int k : {kTap, kRow}) lay_out(k);
+    for (int k = plan.axis_count - 1; k >= kAxes; --k) lay_out(k);
+    for (int k : {kPlane, kSlice}) lay_out(k);
+    plan.band_axis = axes_[kPlane].column >= 0 ? kPlane
+                     : axes_[kRow].column >= 0 ? kRow
+                                               : kTap;
   }
 
   Plan<T> plan;
@@ -40,9 +52,9 @@ class Decoded {
     terms.resize(*next_++);
     for (Term& term : terms) {
       Read(term.vanishes);
-      for (int k = 0; k < kAxes; ++k) {
+      for (int k = 0; k < plan.axis_count; ++k) {
         Read(term.order[k]);
-        if (!term.vanishes) plan.axes[k].orders |= 1u << term.order[k];
+        if (!term.vanishes) axes_[k].orders |= 1u << term.order[k];
       }
     }
     return {terms.data(), int(terms.size())};
@@ -82,6 +94,7 @@ class Decoded {
   }
 
   const double* next_;
+  std::unique_ptr<Axis<T>[]> axes_;
   std::vector<Term> summed_, probed_;
 };
 

@@ -107,26 +107,31 @@ CHAINRAX_INLINE void ForTerms(const Plan<T>& plan, const Block<T>& block, Terms 
   }
 }
 
+// Writes a column for each channel, or `adds` to it.
 template <class T>
 CHAINRAX_OUTLINE void GatherFew(const Plan<T>& plan, const Block<T>& block,
-                                const T* data, const Column<T>* weights, const T* fill,
-                                T* out) {
-  alignas(64) Column<T> sums[kFewChannels];
+                                const T* data, const Column<T>* weights, bool adds,
+                                Column<T>* __restrict sums) {
   ForTerms(plan, block, plan.summed, data,
            [&](int j, int c, int p, Vector<T> value) CHAINRAX_LAMBDA {
              if (weights) {
                const Vector<T> weight = Load(weights[j] + p);
                value = weight == 0 ? Vector<T>{} : value * weight;
              }
-             Store(sums[c] + p, j ? Load(sums[c] + p) + value : value);
+             Store(sums[c] + p, j | adds ? Load(sums[c] + p) + value : value);
            });
-  for (int c = 0; c < plan.channels && block.states & kFilled; ++c) {
+}
+
+template <class T>
+void PackWithFill(const Block<T>& block, Column<T>* sums, int channels, const T* fill,
+                  T* out) {
+  for (int c = 0; c < channels && block.states & kFilled; ++c) {
     const auto filler = Broadcast<Vector<T>>(fill ? fill[c] : 0);
     for (int p = 0; p < block.padded; p += kLanes<T>) {
       Store(sums[c] + p, block.IsFilled(p) ? filler : Load(sums[c] + p));
     }
   }
-  Pack(sums, plan.channels, block.count, out);
+  Pack(sums, channels, block.count, out);
 }
 
 template <class T>
@@ -141,14 +146,13 @@ CHAINRAX_OUTLINE void ProbeFew(const Plan<T>& plan, const Block<T>& block,
            });
 }
 
-// Scatters one term of the points in `visits`, for windows of W rows of W taps. Without
-// `visits` all windows are cubes within the band, and what is left out adds zeros.
+// Scatters one term of the points in `visits`, for rows of W taps. Without `visits`
+// all windows are cubes within the band, and what is left out adds zeros.
 template <int W, int C, bool IsVolume, class T>
-CHAINRAX_OUTLINE void ScatterSquares(const Window window,
-                                     const Block<T>& __restrict block, const Term& term,
-                                     const Column<T>* __restrict values,
-                                     const T* __restrict weights, const uint8_t* visits,
-                                     int count, const Band band, T* __restrict sums) {
+CHAINRAX_OUTLINE void ScatterFew(const Window window, const Block<T>& __restrict block,
+                                 const Term& term, const Column<T>* __restrict values,
+                                 const T* __restrict weights, const uint8_t* visits,
+                                 int count, const Band band, T* __restrict sums) {
   constexpr int kPitch = InStrips<T>(W * C);
   const Column<T>* by_tap = block.Weights(term, kTap);
   alignas(64) T rows[kBlock][kPitch];
@@ -195,7 +199,7 @@ CHAINRAX_OUTLINE void ScatterSquares(const Window window,
       for (int64_t p = first; p < count; p += kStride) add(zeros, p, {0, W, 0, W});
     }
   };
-  const int* starts = block.places[IsVolume ? kPlane : kRow].start;
+  const int* starts = block.places[band.axis].start;
   const Run<T, W * C> exact = {};
   if (!visits) {
     if constexpr (W * C > 2 && W * C < kPitch && kPitch <= kLanes<T>) {
@@ -209,7 +213,7 @@ CHAINRAX_OUTLINE void ScatterSquares(const Window window,
   for (int visit = 0; visit < count; ++visit) {
     const int64_t p = visits[visit];
     const Part part = band.Of(window, starts[p]);
-    if (IsVolume || part.end_row - part.first_row == W) {
+    if (part.end_row - part.first_row == W) {
       add(exact, p, {IsVolume ? part.first_plane : 0, part.end_plane, 0, W});
     } else {
       add(exact, p, part);

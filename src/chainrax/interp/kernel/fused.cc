@@ -12,6 +12,8 @@ constexpr int kPoints = kLanes<float>;
 constexpr Ints kLaneNumbers = {0, 1, 2, 3, 4, 5, 6, 7};
 constexpr int kMostOrders = 3;  // The value, and two derivatives.
 constexpr int kWidestRead = 4;
+template <int Rank, int W>
+constexpr int kRows = Rank > 1 ? W : 1;
 
 CHAINRAX_INLINE Floats Unless(Ints mask, Floats value) {
   return Floats(~mask & Ints(value));
@@ -95,7 +97,7 @@ bool Place(const Loops& __restrict loops, const float* coords,
     coords = Padded(coords, block.count * Rank, padded * Rank, copy);
   const auto filled = Broadcast<Ints>(axes->extrapolation == kFill ? kFilled : 0);
   const bool rounds_to_even = W == 1 && axes->rounds_to_even;
-  Ints any_outside = {}, any_piece = {};
+  Ints any_outside = {};
   Floats poison = {};
   for (int64_t p = 0; p < padded; p += kPoints) {
     PrefetchRows<Rank>(coords, p);
@@ -122,7 +124,6 @@ bool Place(const Loops& __restrict loops, const float* coords,
       Ints piece = first - start;
       // A filled point may have any weights, and the inner ones are the quickest.
       if (W > 2) piece &= (is_outside & filled) == 0;
-      any_piece |= piece;
       offset += start * ruler.stride;
       if (k == 0) Store(places->start + p, start);
 
@@ -146,7 +147,7 @@ bool Place(const Loops& __restrict loops, const float* coords,
   if (Any(poison != poison) || (axes->extrapolation > kFlat && Any(any_outside))) {
     return false;
   }
-  block.states = Any(any_outside & filled) * kFilled | Any(any_piece) * kFolded;
+  block.states = Any(any_outside & filled) * kFilled;
   if constexpr (W > 2) {
     for (int k = 0; k < Rank; ++k) {
       WeighAxis<W, Orders>(axes[k], padded, places[k], weights[k]);
@@ -212,7 +213,7 @@ CHAINRAX_INLINE void ReadStrip(const float* row, const int64_t* at, Floats* part
 }
 
 // Adds what the rows hold from their element `First` on to `found[axis][channel]`.
-template <int Rank, int W, int C, int N, int First = 0>
+template <int Rank, int W, int C, bool Slopes, int First = 0, int N>
 CHAINRAX_INLINE void AddStrips(const Window& window, const Weights& weights, int64_t p,
                                const float* data, const int64_t* at,
                                Floats (&found)[N][C]) {
@@ -221,13 +222,14 @@ CHAINRAX_INLINE void AddStrips(const Window& window, const Weights& weights, int
       {};  // Of the value, and of the slope by rows and by planes.
   const auto add_plane = [&](int z) CHAINRAX_LAMBDA {
     CHAINRAX_UNROLL
-    for (int y = 0; y < W; ++y) {
+    for (int y = 0; y < kRows<Rank, W>; ++y) {
       Floats parts[kLength];
       ReadStrip<kLength>(data + First + z * window.plane_stride + y * window.row_stride,
                          at, parts);
       CHAINRAX_UNROLL
       for (int n = 0; n < N; ++n) {
-        Floats weight = Load(weights.rows[n == 1][y] + p);
+        Floats weight =
+            Rank > 1 ? Load(weights.rows[n == 1][y] + p) : Broadcast<Floats>(1.f);
         if (Rank == 3) weight *= Load(weights.planes[n == 2][z] + p);
         CHAINRAX_UNROLL
         for (int k = 0; k < kLength; ++k) sums[n][k] += parts[k] * weight;
@@ -241,22 +243,23 @@ CHAINRAX_INLINE void AddStrips(const Window& window, const Weights& weights, int
     CHAINRAX_UNROLL
     for (int k = 0; k < kLength; ++k) {
       found[N - 1 - n][(First + k) % C] +=
-          sums[n][k] * Load(weights.taps[N > 1 && n == 0][(First + k) / C] + p);
+          sums[n][k] * Load(weights.taps[Slopes && n == 0][(First + k) / C] + p);
     }
   }
   if constexpr (kLeft > kLength) {
-    AddStrips<Rank, W, C, N, First + kLength>(window, weights, p, data, at, found);
+    AddStrips<Rank, W, C, Slopes, First + kLength>(window, weights, p, data, at, found);
   }
 }
 
-// N is 1 for the value, and the rank for the slopes.
-template <int Rank, int W, int C, int N>
+// Reads the value, or the `Slopes` along every axis.
+template <int Rank, int W, int C, bool Slopes>
 void ReadFew(const Loops& __restrict loops, const Block<float>& __restrict block,
              const float* __restrict data, const Column<float>* factors,
              const float* given, const float* fill, float* __restrict out) {
   const Window window(*loops.plan);
   const Weights weights(block);
-  const bool probes = N > 1 && loops.probe;
+  constexpr int N = Slopes ? Rank : 1;
+  const bool probes = Slopes && loops.probe;
   const int padded = block.padded;
   float whole_vectors[kBlock * kFewChannels];
   float* const rows = block.count < padded ? whole_vectors : out;
@@ -269,7 +272,7 @@ void ReadFew(const Loops& __restrict loops, const Block<float>& __restrict block
     __builtin_prefetch(data + window.ahead + at[0]);
     if (C > 1) __builtin_prefetch(data + window.ahead + at[kPoints / 2]);
     Floats found[N][C] = {};
-    AddStrips<Rank, W, C, N>(window, weights, p, data, at, found);
+    AddStrips<Rank, W, C, Slopes>(window, weights, p, data, at, found);
     const Ints is_filled = Load<int, kPoints>(block.state + p) > 0;
     if (probes) {
       Floats slopes[N] = {};
@@ -288,9 +291,9 @@ void ReadFew(const Loops& __restrict loops, const Block<float>& __restrict block
     Floats values[C];
     CHAINRAX_UNROLL
     for (int c = 0; c < C; ++c) {
-      values[c] = N == 1 ? found[0][c] : Floats{};
+      values[c] = Slopes ? Floats{} : found[0][c];
       CHAINRAX_UNROLL
-      for (int n = 0; n < (N > 1 ? N : 0); ++n) {
+      for (int n = 0; n < (Slopes ? N : 0); ++n) {
         const Floats weight = Load(factors[loops.is_reversed ? N - 1 - n : n] + p);
         values[c] += Unless(weight == 0, found[n][c] * weight);
       }
@@ -305,38 +308,39 @@ void ReadFew(const Loops& __restrict loops, const Block<float>& __restrict block
 }
 
 // One point's value or slopes, in the vector of channels that starts at `corner`.
-template <int Rank, int W, int N>
+template <int Rank, int W, bool Slopes, int N>
 CHAINRAX_INLINE void AddChannels(const Window& window, const Weights& weights,
                                  int64_t p, const float* corner, Floats (&found)[N]) {
 #pragma GCC unroll 1
   for (int z = 0; z < (Rank == 3 ? W : 1); ++z) {
     CHAINRAX_UNROLL
-    for (int y = 0; y < W; ++y) {
+    for (int y = 0; y < kRows<Rank, W>; ++y) {
       const float* row = corner + z * window.plane_stride + y * window.row_stride;
       Floats line = {}, slope = {};
       CHAINRAX_UNROLL
       for (int64_t x = 0; x < W; ++x) {
         line += Load(row + x * window.channels) * weights.taps[0][x][p];
-        if (N > 1) slope += Load(row + x * window.channels) * weights.taps[1][x][p];
+        if (Slopes) slope += Load(row + x * window.channels) * weights.taps[1][x][p];
       }
       CHAINRAX_UNROLL
       for (int n = 0; n < N; ++n) {
-        float weight = weights.rows[n == 1][y][p];
+        float weight = Rank > 1 ? weights.rows[n == 1][y][p] : 1;
         if (Rank == 3) weight *= weights.planes[n == 2][z][p];
-        found[N - 1 - n] += (N > 1 && n == 0 ? slope : line) * weight;
+        found[N - 1 - n] += (Slopes && n == 0 ? slope : line) * weight;
       }
     }
   }
 }
 
 // For a vector of channels or more. The last vector may overlap the one before.
-template <int Rank, int W, int N>
+template <int Rank, int W, bool Slopes>
 void ReadMany(const Loops& __restrict loops, const Block<float>& __restrict block,
               const float* __restrict data, const Column<float>*,
               const float* __restrict given, const float* fill, float* __restrict out) {
   const Window window(*loops.plan);
   const Weights weights(block);
-  const bool probes = N > 1 && loops.probe;
+  constexpr int N = Slopes ? Rank : 1;
+  const bool probes = Slopes && loops.probe;
   const int64_t channels = window.channels;
   const auto column = [&](int n) { return loops.is_reversed ? N - 1 - n : n; };
   for (int64_t p = 0; p < block.count; ++p, out += probes ? N : channels) {
@@ -350,7 +354,7 @@ void ReadMany(const Loops& __restrict loops, const Block<float>& __restrict bloc
       const float* corner = data + block.offset[p] + c;
       __builtin_prefetch(corner + window.ahead);
       Floats found[N] = {};
-      AddChannels<Rank, W>(window, weights, p, corner, found);
+      AddChannels<Rank, W, Slopes>(window, weights, p, corner, found);
       if (probes) {
         const Ints is_done = kLaneNumbers < done - c;
         const Floats values = Load(given + p * channels + c);
@@ -358,9 +362,9 @@ void ReadMany(const Loops& __restrict loops, const Block<float>& __restrict bloc
         for (int n = 0; n < N; ++n) slopes[n] += Unless(is_done, found[n] * values);
         continue;
       }
-      Floats value = N == 1 ? found[0] : Floats{};
+      Floats value = Slopes ? Floats{} : found[0];
       CHAINRAX_UNROLL
-      for (int n = 0; n < (N > 1 ? N : 0); ++n) {
+      for (int n = 0; n < (Slopes ? N : 0); ++n) {
         const float weight = given[p * N + column(n)];
         if (weight != 0) value += found[n] * weight;
       }
@@ -394,9 +398,9 @@ void ScatterMany(const Loops& __restrict loops, const Block<float>& __restrict b
 #pragma GCC unroll 1
       for (int z = 0; z < (Rank == 3 ? W : 1); ++z) {
         CHAINRAX_UNROLL
-        for (int y = 0; y < W; ++y) {
+        for (int y = 0; y < kRows<Rank, W>; ++y) {
           float* const row = corner + z * window.plane_stride + y * window.row_stride;
-          float weight = weights.rows[0][y][p];
+          float weight = Rank > 1 ? weights.rows[0][y][p] : 1;
           if (Rank == 3) weight *= weights.planes[0][z][p];
           CHAINRAX_UNROLL
           for (int x = 0; x < W; ++x) {
@@ -408,17 +412,17 @@ void ScatterMany(const Loops& __restrict loops, const Block<float>& __restrict b
   }
 }
 
-template <int Rank, int N>
+template <int Rank, bool Slopes>
 Loops::Reader* ChooseReader(int width, int channels) {
   Loops::Reader* reader = nullptr;
   if (width > kWidestRead) return reader;
   WithConstant<kWidestRead>(width, [&](auto w) {
     constexpr int W = w;
-    if constexpr (W > 1 || N == 1) {
-      if (channels >= kPoints) reader = ReadMany<Rank, W, N>;
+    if constexpr (W > 1 || !Slopes) {
+      if (channels >= kPoints) reader = ReadMany<Rank, W, Slopes>;
       if (channels > kFewChannels) return;
       WithConstant<kFewChannels>(channels,
-                                 [&](auto c) { reader = ReadFew<Rank, W, c, N>; });
+                                 [&](auto c) { reader = ReadFew<Rank, W, c, Slopes>; });
     }
   });
   return reader;
@@ -467,7 +471,7 @@ Ruler RulerOf(const Axis<float>& axis) {
 
 template <int Rank>
 void Choose(const Plan<float>& plan, Loops& loops) {
-  constexpr int kLongest = 1 << 22;  // Up to here, anchors are exact as floats.
+  constexpr int kLongest = 1 << 23;  // Up to here, anchors are exact as floats.
   const Axis<float>* axes = plan.axes + (kAxes - Rank);
   unsigned orders = 1;
   for (int k = 0; k < Rank; ++k) {
@@ -495,11 +499,11 @@ void Choose(const Plan<float>& plan, Loops& loops) {
     WithConstant<kMaxWidth>(axes->width,
                             [&](auto w) { loops.scatter = ScatterMany<Rank, w>; });
   }
-  const auto of_slopes = ChooseReader<Rank, Rank>(axes->width, plan.channels);
+  const auto of_slopes = ChooseReader<Rank, true>(axes->width, plan.channels);
   if (AreSlopes(plan, plan.probed)) loops.probe = of_slopes;
   if (plan.probed.count) return;
   if (plan.has_weights && AreSlopes(plan, plan.summed)) loops.gather = of_slopes;
-  if (sums_values) loops.gather = ChooseReader<Rank, 1>(axes->width, plan.channels);
+  if (sums_values) loops.gather = ChooseReader<Rank, false>(axes->width, plan.channels);
 }
 
 }  // namespace
@@ -507,8 +511,8 @@ void Choose(const Plan<float>& plan, Loops& loops) {
 namespace chainrax::CHAINRAX_ISA {
 
 void ChooseFused(const Plan<float>& plan, Loops& loops) {
-  if (plan.axes[kSlice].column >= 0) return;
-  plan.band_axis == kPlane ? Choose<3>(plan, loops) : Choose<2>(plan, loops);
+  if (plan.axes[kSlice].column >= 0 || plan.axis_count > kAxes) return;
+  WithConstant<3>(plan.columns, [&](auto rank) { Choose<rank>(plan, loops); });
 }
 
 }  // namespace chainrax::CHAINRAX_ISA

@@ -1,5 +1,4 @@
 // The entry points for XLA, which cut a call into jobs.
-#include <cstdlib>
 #include <cstring>
 
 #ifdef __linux__
@@ -7,6 +6,8 @@
 #endif
 
 #include "decode.h"
+#include "isa.h"
+#include "lines.h"
 #include "threads.h"
 
 namespace chainrax {
@@ -14,21 +15,6 @@ namespace {
 
 using Numbers = ffi::Span<const double>;
 using Buffer = ffi::AnyBuffer;
-
-#ifdef CHAINRAX_X86
-bool UsesAvx2() {
-  static const bool uses = [] {
-    const char* wish = std::getenv("CHAINRAX_ISA");
-    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
-           !(wish && std::strcmp(wish, "baseline") == 0);
-  }();
-  return uses;
-}
-#define CHAINRAX_BEST(call) (UsesAvx2() ? avx2::call : baseline::call)
-#else
-bool UsesAvx2() { return false; }
-#define CHAINRAX_BEST(call) baseline::call
-#endif
 
 // A large result is often fresh memory, and faulting it in by small pages can take as
 // long as computing it. NumPy asks for huge pages from the same size on.
@@ -108,11 +94,11 @@ class Call {
 
  private:
   void ByPoints(ffi::ThreadPool& pool) const {
-    constexpr int64_t kRun = 32 * kBlock;
-    const int64_t runs = DivideUp(points_, kRun);
-    ParallelFor(pool, images_ * runs, Cost(std::min(points_, kRun)), [&](int64_t item) {
-      const int64_t first = item % runs * kRun;
-      const auto job = JobOf(item / runs, first, std::min(kRun, points_ - first));
+    const int64_t run = DivideUp(32, Heft()) * kBlock;
+    const int64_t runs = DivideUp(points_, run);
+    ParallelFor(pool, images_ * runs, Cost(std::min(points_, run)), [&](int64_t item) {
+      const int64_t first = item % runs * run;
+      const auto job = JobOf(item / runs, first, std::min(run, points_ - first));
       CHAINRAX_BEST(Sample(plan_, job));
     });
   }
@@ -153,7 +139,14 @@ class Call {
             plan_.axes[plan_.band_axis].size};
   }
 
-  int64_t Cost(int64_t points) const { return points * (plan_.channels + 3); }
+  // How many cubic windows of an image one window is worth.
+  int64_t Heft() const {
+    const Axis<T>* axes = plan_.axes;
+    const int64_t sheet = axes[kPlane].span * axes[kRow].span * axes[kTap].span;
+    return DivideUp(plan_.sheets * sheet, 16);
+  }
+
+  int64_t Cost(int64_t points) const { return points * (plan_.channels + 3) * Heft(); }
 
   const Decoded<T> decoded_;
   const Plan<T>& plan_;
@@ -184,66 +177,11 @@ ffi::Error SampleCall(ffi::ThreadPool pool, Numbers plan, ffi::RemainingArgs arg
   return WrongType();
 }
 
-// Filters one axis, and returns the numbers that follow its own. Their layout is that
-// of `prefilter` in _backends/native.py.
-template <class T>
-const double* FilterAxis(ffi::ThreadPool& pool, const double* numbers, Buffer buffer,
-                         const T* from, T* to) {
-  const auto dims = buffer.dimensions();
-  const size_t axis = dims.size() - size_t(*numbers++);
-  Filter<T> filter;
-  filter.size = dims[axis];
-  filter.edge = *numbers++;
-  filter.rank = *numbers++;
-  filter.pole_count = *numbers++;
-  for (int k = 0; k < filter.pole_count; ++k) filter.poles[k] = *numbers++;
-  const std::vector<T> factors(numbers, numbers + 2 * filter.edge * filter.rank);
-  filter.read = factors.data();
-  filter.write = factors.data() + factors.size() / 2;
-
-  int64_t step = 1;
-  for (size_t k = axis + 1; k < dims.size(); ++k) step *= dims[k];
-  const int64_t length = filter.size * step, arrays = buffer.element_count() / length;
-  constexpr int64_t kFewLanes = 32, kLongestTile = 1 << 14, kShortTile = 1 << 7;
-  if (step < kFewLanes && length <= kLongestTile) {
-    const int64_t count = kTileCount * (length <= kShortTile ? 4 : 1);
-    ParallelFor(pool, DivideUp(arrays, count), count * length, [&](int64_t item) {
-      struct alignas(64) Cells {
-        T cells[kTileCount];
-      };
-      const std::unique_ptr<Cells[]> tile(new Cells[count / kTileCount * length]);
-      const int64_t first = item * count, start = first * length;
-      const Lines<T> lines = {from + start,
-                              to + start,
-                              step,
-                              step,
-                              std::min(count, arrays - first),
-                              reinterpret_cast<T*>(tile.get())};
-      CHAINRAX_BEST(Solve(filter, lines));
-    });
-  } else {
-    const int64_t groups = DivideUp(step, kMaxLanes);
-    ParallelFor(pool, arrays * groups, length / groups, [&](int64_t item) {
-      const int64_t first = item % groups * kMaxLanes,
-                    start = item / groups * length + first;
-      const int64_t lanes = std::min<int64_t>(kMaxLanes, step - first);
-      const Lines<T> lines = {from + start, to + start, step, lanes, 1, nullptr};
-      CHAINRAX_BEST(Solve(filter, lines));
-    });
-  }
-  return numbers + factors.size();
-}
-
 ffi::Error PrefilterCall(ffi::ThreadPool pool, Numbers plan, Buffer data,
                          ffi::Result<Buffer> result) {
   AdviseHugePages(*result);
   const auto run = [&](auto real) {
-    using T = decltype(real);
-    const T* from = data.typed_data<T>();
-    T* const to = result->typed_data<T>();
-    for (const double* next = plan.begin(); next != plan.end(); from = to) {
-      next = FilterAxis(pool, next, data, from, to);
-    }
+    Prefilter(pool, plan, data, result->typed_data<decltype(real)>());
     return ffi::Error::Success();
   };
   if (data.element_type() == ffi::F32) return run(float{});

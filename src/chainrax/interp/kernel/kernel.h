@@ -17,8 +17,10 @@ constexpr int kMaxPoles = 2;
 constexpr int kMaxRank = 2 * kMaxPoles;
 
 // A window is planes of rows of taps, in one slice of the data. An axis that the data
-// lacks has one sample and no coordinate.
+// lacks has one sample and no coordinate. Further axes are numbered from kAxes on, and
+// lie between the planes and the rows. Each place along them is a sheet of the window.
 enum AxisName { kSlice, kPlane, kRow, kTap, kAxes };
+constexpr int kMaxAxes = 17;
 
 enum Extrapolation { kFill, kFlat, kPeriodic, kReflect, kWrap };
 enum NotFinite { kTakesFill, kGivesNan, kReadsLower, kReadsUpper };
@@ -46,7 +48,7 @@ struct Axis {
 
 // A partial derivative of the spline.
 struct Term {
-  int order[kAxes];
+  int order[kMaxAxes];
   bool vanishes;
 };
 
@@ -62,7 +64,8 @@ struct Plan {
   Terms summed;                     // What is gathered or scattered, with weights.
   Terms probed;                     // What `slopes` holds.
   bool has_weights;                 // If not, they are ones.
-  Axis<T> axes[kAxes];
+  int axis_count, sheets;
+  const Axis<T>* axes;
 };
 
 // One image, and a run of its points. See gather and scatter in _core/primitives.py.
@@ -94,6 +97,9 @@ struct Lines {
   T* to;
   int64_t step, lanes, count;
   T* tile;  // Has room for `count` arrays, rounded up to a multiple of kTileCount.
+  // The rows at each end of an array that are only read. Neighbours overlap by twice
+  // as many, so that what they write is seamless.
+  int64_t margin;
 };
 constexpr int kMaxLanes = 256;
 constexpr int kTileCount = 16;

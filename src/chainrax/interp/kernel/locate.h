@@ -53,7 +53,7 @@ CHAINRAX_OUTLINE void Locate(const Axis<T>& __restrict axis, const S* __restrict
   const S shift = axis.shift, scale = axis.scale, offset = axis.offset;
   const S last_sample = axis.size - 1 - axis.origin, first_sample = -axis.origin;
   const S down = axis.width % 2 ? -0.5 : 0, up = down + 1;
-  const int folded = axis.wraps ? kFolded | kAlone : kFolded, padded = block.padded;
+  const int at_an_end = axis.wraps ? kAlone : 0, padded = block.padded;
 
   for (int p = 0; p < padded; p += n) {
     const Reals given = (Load(coords + p) + shift) * scale + offset;
@@ -98,7 +98,7 @@ CHAINRAX_OUTLINE void Locate(const Axis<T>& __restrict axis, const S* __restrict
     Store(out.piece + p, piece);
     Store(out.start + p, start);
     Store(block.offset + p, Load<int, n>(block.offset + p) + start * axis.stride);
-    state |= (piece != 0) & folded;
+    state |= (piece != 0) & at_an_end;
     Store(block.state + p, Load<int, n>(block.state + p) | state);
   }
 }
@@ -158,13 +158,13 @@ CHAINRAX_OUTLINE void Weigh(const Axis<T>& __restrict axis, int order, int padde
 // The weights of every derivative that the plan's terms need.
 template <class T>
 void WeighAll(const Plan<T>& plan, Block<T>& block) {
-  for (int k = plan.band_axis; k < kAxes; ++k) {
+  for (int k = plan.band_axis; k < plan.axis_count; ++k) {
     const Axis<T>& axis = plan.axes[k];
     for (int order = 0; order < axis.width; ++order) {
       if (!(axis.orders >> order & 1)) continue;
       WithConstant<kMaxWidth>(axis.width - order, [&](auto powers) CHAINRAX_LAMBDA {
-        Weigh<powers>(axis, order, block.padded, block.places[k],
-                      block.weights[k - kPlane][order]);
+        Weigh<powers>(axis, order, block.padded, block.PlacesAlong(k),
+                      block.WeightsAlong(k)[order]);
       });
     }
   }

@@ -42,10 +42,12 @@ CHAINRAX_INLINE Pixel SumWindow(const Window& window, const Block<T>& block,
   return sum;
 }
 
+// Writes the points' values, or `adds` to them.
 template <int W, class T>
 CHAINRAX_OUTLINE void GatherMany(const Plan<T>& plan, const Block<T>& __restrict block,
                                  const T* __restrict data, const Column<T>* weights,
-                                 const T* __restrict fill, T* __restrict out) {
+                                 const T* __restrict fill, bool adds,
+                                 T* __restrict out) {
   const Window window(plan);
   const Terms list = plan.summed;
   for (int p = 0; p < block.count; ++p, out += window.channels) {
@@ -53,6 +55,7 @@ CHAINRAX_OUTLINE void GatherMany(const Plan<T>& plan, const Block<T>& __restrict
       using Pixel = decltype(sum);
       if (block.state[p] & kSkipped)
         return (fill ? Pixel::At(fill + c) : sum).Write(out + c);
+      if (adds) sum = Pixel::At(out + c);
       for (int j = 0; j < list.count; ++j) {
         const T weight = weights ? weights[j][p] : 1;
         if (weight == 0) continue;

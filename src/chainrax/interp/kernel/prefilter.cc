@@ -68,23 +68,24 @@ void SolveLanes(const Filter<T>& filter, const T* from, T* to, int64_t step,
 // Arrays with too few lanes for a vector are interleaved in `lines.tile`.
 template <class T>
 void SolveInTile(const Filter<T>& filter, const Lines<T>& lines) {
-  const int64_t length = filter.size * lines.step,
-                whole = length / kStrip<T> * kStrip<T>;
+  const int64_t length = filter.size * lines.step, margin = lines.margin * lines.step;
   const int64_t count = (lines.count + kLanes<T> - 1) / kLanes<T> * kLanes<T>;
-  const auto copy = [&](auto strips, auto single) CHAINRAX_LAMBDA {
+  const auto copy = [&](int64_t begin, auto strips, auto single) CHAINRAX_LAMBDA {
+    const int64_t end = length - begin, whole = end - (end - begin) % kStrip<T>;
     for (int64_t first = 0; first < count; first += kLanes<T>) {
       int64_t starts[kLanes<T>];  // Spare lanes repeat the last array.
       for (int n = 0; n < kLanes<T>; ++n)
-        starts[n] = Min(first + n, lines.count - 1) * length;
+        starts[n] = Min(first + n, lines.count - 1) * (length - 2 * margin);
       T* const cells = lines.tile + first;
-      for (int64_t k = 0; k < whole; k += kStrip<T>)
+      for (int64_t k = begin; k < whole; k += kStrip<T>)
         strips(cells + k * count, starts, k);
-      for (int64_t k = whole; k < length; ++k) {
+      for (int64_t k = whole; k < end; ++k) {
         for (int n = 0; n < kLanes<T>; ++n) single(cells[k * count + n], starts[n] + k);
       }
     }
   };
   copy(
+      0,
       [&](T* cells, const int64_t* starts, int64_t k) CHAINRAX_LAMBDA {
         const T* from = lines.from + k;
         const auto strips =
@@ -99,6 +100,7 @@ void SolveInTile(const Filter<T>& filter, const Lines<T>& lines) {
     SolveLanes(filter, cells, cells, step, Min<int64_t>(step - first, kMaxLanes));
   }
   copy(
+      margin,
       [&](T* cells, const int64_t* starts, int64_t k) CHAINRAX_LAMBDA {
         T* to = lines.to + k;
         Strips<T> strips;

@@ -3,6 +3,7 @@
 #include "fused.h"
 #include "many_channels.h"
 #include "one_point.h"
+#include "sheets.h"
 
 namespace {
 
@@ -15,15 +16,19 @@ class Sampler {
       : plan_(plan),
         window_(plan),
         band_(band),
+        sheets_(plan, block_),
         weights_(by_term),
         slopes_(by_term + plan.summed.count) {
     const int row = window_.taps * window_.channels;
     last_offset_ = plan.elements - (window_.planes - 1) * window_.plane_stride -
-                   (window_.rows - 1) * window_.row_stride - InStrips<T>(row);
+                   (window_.rows - 1) * window_.row_stride - InStrips<T>(row) -
+                   sheets_.Extent();
     has_few_channels_ = window_.channels <= kFewChannels && last_offset_ >= 0;
     if (!has_few_channels_) last_offset_ = plan.elements;
     is_whole_ = band.begin == 0 && band.end == plan.axes[band.axis].size;
-    for (int p = 0; p < kBlock; ++p) block_.weights[0][0][0][p] = 1;  // For no planes.
+    for (int k = kPlane; k < band.axis; ++k) {  // The axes that the data lacks.
+      for (int p = 0; p < kBlock; ++p) block_.WeightsAlong(k)[0][0][p] = 1;
+    }
     for (int j = 0; j < plan.probed.count; ++j) {
       reads_slopes_ |= !plan.probed.terms[j].vanishes;
       for (int p = 0; p < kBlock && plan.probed.terms[j].vanishes; ++p)
@@ -72,13 +77,22 @@ class Sampler {
     if (fused_coords_ && fused_.gather) {
       fused_.gather(fused_, block_, data, weights_, given_weights_, fill, out);
     } else if (has_few_channels_ && plan_.summed.count) {
-      GatherFew(plan_, block_, data, Weights(), fill, out);
+      alignas(64) Column<T> sums[kFewChannels];
+      for (int n = 0; n < plan_.sheets; ++n) {
+        const Sheet<T> sheet = sheets_.At(n, plan_.summed, Weights());
+        GatherFew(plan_, block_, data + sheet.offset, sheet.weights, n > 0, sums);
+      }
+      PackWithFill(block_, sums, channels, fill, out);
     } else {
-      WithConstant<kMaxWidth>(window_.taps, [&](auto taps) {
-        GatherMany<taps>(plan_, block_, data, Weights(), fill, out);
-      });
+      for (int n = 0; n < (data ? plan_.sheets : 1); ++n) {
+        const Sheet<T> sheet = sheets_.At(n, plan_.summed, Weights());
+        WithConstant<kMaxWidth>(window_.taps, [&](auto taps) {
+          GatherMany<taps>(plan_, block_, data + sheet.offset, sheet.weights, fill,
+                           n > 0, out);
+        });
+      }
     }
-    SingleOutNonFinite(out, channels);
+    if (data) SingleOutNonFinite(out, channels);
     ForAlone([&](int p) {
       GatherOne(plan_, block_, p, data, Weights(), out + p * channels);
     });
@@ -93,33 +107,21 @@ class Sampler {
     const int64_t channels = window_.channels;
     SingleOutNonFinite(values_, channels);
     if (given_weights_) SingleOutNonFinite(given_weights_, plan_.summed.count);
-    if (fused_coords_ && fused_.scatter && IsWithinBand()) {
+    const bool is_within_band = IsWithinBand();
+    if (fused_coords_ && fused_.scatter && is_within_band) {
       return fused_.scatter(fused_, block_, values_, sums);
     }
-    const bool is_square = has_few_channels_ && window_.rows == window_.taps;
-    const bool visits_all = is_square && !(block_.states & kAlone) &&
-                            (band_.axis == kRow || window_.planes == window_.taps) &&
-                            IsWithinBand();
-    for (int j = 0; j < plan_.summed.count; ++j) {
-      const Term& term = plan_.summed.terms[j];
-      const T* weights = given_weights_ ? weights_[j] : nullptr;
-      uint8_t list[kBlock + 1], *const visits = visits_all ? nullptr : list;
-      const int count = visits_all ? block_.count
-                                   : ListVisits(weights, is_square ? kStride : 1, list);
-      if (!count) continue;
-      WithConstant<kMaxWidth>(window_.taps, [&](auto taps) {
-        constexpr int W = taps;
-        if (!is_square) {
-          return ScatterMany<W>(window_, block_, term, values_, weights, visits, count,
-                                band_, sums);
-        }
-        WithConstant<kFewChannels>(channels, [&](auto c) {
-          const auto scatter = band_.axis == kPlane ? ScatterSquares<W, c, true, T>
-                                                    : ScatterSquares<W, c, false, T>;
-          scatter(window_, block_, term, by_channel_, weights, visits, count, band_,
-                  sums);
-        });
-      });
+    if (band_.axis == kTap && !is_within_band) SingleOutStraddlers();
+    const bool is_cube = window_.rows == window_.taps &&
+                         (band_.axis == kRow || window_.planes == window_.taps);
+    const bool visits_all =
+        has_few_channels_ && is_cube && is_within_band && !(block_.states & kAlone);
+    for (int n = 0; n < plan_.sheets; ++n) {
+      const Sheet<T> sheet = sheets_.At(n, plan_.summed, Weights());
+      for (int j = 0; j < plan_.summed.count; ++j) {
+        ScatterTerm(plan_.summed.terms[j], sheet.weights ? sheet.weights[j] : nullptr,
+                    visits_all, sums + sheet.offset);
+      }
     }
     ForAlone([&](int p) {
       ScatterOne(plan_, block_, p, values_ + p * channels, Weights(), band_, sums);
@@ -131,16 +133,21 @@ class Sampler {
     if (fused_coords_ && fused_.probe) {
       fused_.probe(fused_, block_, data, by_channel_, values_, nullptr, out);
     } else {
-      if (has_few_channels_) {
-        ProbeFew(plan_, block_, data, by_channel_, slopes_);
-      } else {
-        WithConstant<kMaxWidth>(window_.taps, [&](auto taps) {
-          ProbeMany<taps>(plan_, block_, data, values_, slopes_);
-        });
+      const Column<T>* slopes = slopes_;
+      for (int n = 0; n < plan_.sheets; ++n) {
+        const Sheet<T> sheet = sheets_.At(n, plan_.probed, nullptr);
+        if (has_few_channels_) {
+          ProbeFew(plan_, block_, data + sheet.offset, by_channel_, slopes_);
+        } else {
+          WithConstant<kMaxWidth>(window_.taps, [&](auto taps) {
+            ProbeMany<taps>(plan_, block_, data + sheet.offset, values_, slopes_);
+          });
+        }
+        if (sheet.weights) slopes = sheets_.AddSlopes(n, slopes_);
       }
-      Pack(slopes_, terms, block_.count, out);
+      Pack(slopes, terms, block_.count, out);
     }
-    SingleOutNonFinite(out, terms);
+    SingleOutNonFinite(out, terms, values_);
     ForAlone([&](int64_t p) {
       ProbeOne(plan_, block_, p, data, values_ + p * window_.channels, out + p * terms);
     });
@@ -152,17 +159,17 @@ class Sampler {
   CHAINRAX_OUTLINE bool PlaceInFull(const S* coords) {
     fused_coords_ = nullptr;
     const int padded = block_.padded;
-    alignas(64) Column<S> columns[kAxes];
+    alignas(64) Column<S> columns[kMaxAxes];
     Unpack(coords, plan_.columns, block_.count, padded, columns);
     for (int p = 0; p < kBlock; ++p) block_.state[p] = block_.offset[p] = 0;
     const auto locate = [&](int k) {
       const Axis<T>& axis = plan_.axes[k];
       if (axis.column >= 0)
-        Locate(axis, columns[axis.column], block_.places[k], block_);
+        Locate(axis, columns[axis.column], block_.PlacesAlong(k), block_);
     };
     locate(band_.axis);
     if (!ReachesBand()) return false;
-    for (int k = 0; k < kAxes; ++k) {
+    for (int k = 0; k < plan_.axis_count; ++k) {
       if (k != band_.axis) locate(k);
     }
     const int last_offset = last_offset_;
@@ -174,6 +181,26 @@ class Sampler {
     block_.states = states;
     WeighAll(plan_, block_);
     return true;
+  }
+
+  void ScatterTerm(const Term& term, const T* weights, bool visits_all, T* sums) {
+    uint8_t list[kBlock + 1], *const visits = visits_all ? nullptr : list;
+    const int stride = has_few_channels_ ? kStride : 1;
+    const int count = visits_all ? block_.count : ListVisits(weights, stride, list);
+    if (!count) return;
+    WithConstant<kMaxWidth>(window_.taps, [&](auto taps) {
+      constexpr int W = taps;
+      if (!has_few_channels_) {
+        return ScatterMany<W>(window_, block_, term, values_, weights, visits, count,
+                              band_, sums);
+      }
+      WithConstant<kFewChannels>(window_.channels, [&](auto c) {
+        const auto scatter = band_.axis == kPlane ? ScatterFew<W, c, true, T>
+                                                  : ScatterFew<W, c, false, T>;
+        scatter(window_, block_, term, by_channel_, weights, visits, count, band_,
+                sums);
+      });
+    });
   }
 
   bool Overreaches() const {
@@ -233,14 +260,56 @@ class Sampler {
     return length;
   }
 
-  // Marks the points at an end that have a number in `rows` that is not finite.
-  void SingleOutNonFinite(const T* rows, int64_t width) {
-    if (!(block_.states & kFolded) || AreFinite(rows, block_.count * width)) return;
-    if (fused_coords_) PlaceInFull(fused_coords_);
-    for (int p = 0; p < block_.count; ++p) {
-      if (block_.state[p] == kFolded && !AreFinite(rows + p * width, width)) {
-        block_.states |= block_.state[p] |= kAlone;
+  // Marks the points where a zero, among their weights or their `values`, may have met
+  // a number that is not finite in `rows`.
+  CHAINRAX_INLINE void SingleOutNonFinite(const T* rows, int64_t width,
+                                          const T* values = nullptr) {
+    // Wide rows take longer to look through than the weights.
+    if (width > kFewChannels || !AreFinite(rows, block_.count * width)) {
+      SingleOutZeros(rows, width, values);
+    }
+  }
+
+  CHAINRAX_OUTLINE void SingleOutZeros(const T* rows, int64_t width, const T* values) {
+    const int padded = block_.padded, channels = window_.channels;
+    constexpr T kTiny = 1e-5;  // The loops and one_point.h round differently.
+    Column<int> has_zero = {};
+    for (int k = band_.axis; k < plan_.axis_count; ++k) {
+      const Axis<T>& axis = plan_.axes[k];
+      for (int order = 0; axis.orders >> order; ++order) {
+        for (int tap = 0; axis.orders >> order & 1 && tap < axis.span; ++tap) {
+          const T* weights = block_.WeightsAlong(k)[order][tap];
+          for (int p = 0; p < padded; ++p)
+            has_zero[p] |= (weights[p] < kTiny) & (weights[p] > -kTiny);
+        }
       }
+    }
+    int is_possible = values != nullptr;
+    for (int p = 0; p < padded; ++p)
+      is_possible |= has_zero[p] &= !(block_.state[p] & kSkipped);
+    if (!is_possible) return;
+    SingleOut([&](int64_t p) {
+      if (!has_zero[p] && !values) return false;
+      return !AreFinite(rows + p * width, width) &&
+             (has_zero[p] || CountZeros(values + p * channels, channels));
+    });
+  }
+
+  // The vectorised loops write whole rows, which a band of a signal may cut.
+  CHAINRAX_OUTLINE void SingleOutStraddlers() {
+    SingleOut([&](int p) {
+      const int start = block_.places[kTap].start[p];
+      return IsInBand(start) &
+             ((start < band_.begin) | (start + window_.taps > band_.end));
+    });
+  }
+
+  template <class Test>
+  CHAINRAX_INLINE void SingleOut(Test test) {
+    for (int p = 0; p < block_.count; ++p) {
+      if (!test(p) || block_.state[p] & kSkipped) continue;
+      if (fused_coords_) PlaceInFull(fused_coords_);
+      block_.states |= block_.state[p] |= kAlone;
     }
   }
 
@@ -256,6 +325,7 @@ class Sampler {
   const Plan<T>& plan_;
   const Window window_;
   const Band band_;
+  Sheets<T> sheets_;
   Column<T>*const weights_, *const slopes_;
   const T *values_, *given_weights_;
   // The last strip of a row may reach past its window, but not past the image.

@@ -110,6 +110,13 @@ bool AreFinite(const T* values, int64_t count) {
   return are_finite;
 }
 
+template <class T>
+int CountZeros(const T* values, int count) {
+  int zeros = 0;
+  for (int k = 0; k < count; ++k) zeros += values[k] == 0;
+  return zeros;
+}
+
 // The largest table that `LookUp` reads in one instruction.
 template <class T>
 constexpr int kTableSize = kVectorBytes == 32 && sizeof(T) == 4 ? 8 : 0;
