@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 import pickle
 
 import equinox as eqx
@@ -10,6 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import chainrax as cr
+from chainrax import interp, layers
 from chainrax.layers import Chain, Dense, Dropout, Residual, freeze
 from tests.layers.models import KEY
 
@@ -42,3 +45,11 @@ def test_a_layer_with_one_of_jaxs_wrapped_functions(function):
 def test_an_equinox_module_with_relu():
     model = Chain(eqx.nn.MLP(2, 2, 2, 1, final_activation=jnp.tanh, key=KEY))
     assert pickle.loads(pickle.dumps(model))[0].activation is jax.nn.relu
+
+
+@pytest.mark.parametrize("kind", [Dense, layers.Affine, interp.Interpolant, cr.Tangent])
+def test_a_class_pickles_by_its_public_name_and_shows_its_source(kind):
+    for protocol in 2, 5:
+        assert b"._" not in pickle.dumps(kind, protocol)
+        assert pickle.loads(pickle.dumps(kind, protocol)) is kind
+    assert f"class {kind.__name__}" in inspect.getsource(kind)

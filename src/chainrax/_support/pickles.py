@@ -1,7 +1,6 @@
 """Keeping pickles independent of the private modules in which things are defined."""
 
 import functools
-import inspect
 import pkgutil
 import sys
 import types
@@ -75,9 +74,10 @@ def publish(package: str) -> None:
 def publish_private(package: str, *values: Any) -> None:
     """Let pickles find private classes and functions as `package._Name`."""
     for value in values:
-        adopt(value, package)
         value.__qualname__ = f"_{value.__name__}"
-        setattr(sys.modules[package], value.__qualname__, value)
+        for module in value.__module__, package:
+            setattr(sys.modules[module], value.__qualname__, value)
+        adopt(value, package)
 
 
 def _find_moved(module: str, name: str) -> object:
@@ -87,13 +87,37 @@ def _find_moved(module: str, name: str) -> object:
     return pkgutil.resolve_name(f"chainrax.{new}")
 
 
-def adopt(value: object, package: str) -> None:
-    """Make `package` the home of a class or a function.
+class _Home(str):
+    """A class's `__module__`, for two readers who want different things of it.
 
-    Methods go with their class, or doctest would pass over their examples.
+    Pickle writes it down, and must get the public package. `inspect` looks it up in
+    `sys.modules` to find the source, and must get the defining module.
     """
-    for member in vars(value).values() if isinstance(value, type) else ():
-        method = getattr(member, "__func__", member)
-        if inspect.isfunction(method) and method.__module__ == value.__module__:
-            method.__module__ = package
-    value.__module__ = package
+
+    defining: str
+
+    def __eq__(self, other: object) -> bool:
+        return other in (str(self), self.defining)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(self.defining)
+
+    def __reduce__(self) -> tuple[type[str], tuple[str]]:
+        return str, (str(self),)
+
+
+def adopt(value: object, package: str) -> None:
+    """Make `package` the home of a class or a function."""
+    if not isinstance(value, type):
+        value.__module__ = package
+        return
+    home = _Home(package)
+    home.defining = getattr(value.__module__, "defining", value.__module__)
+    # From Python 3.13 on, a new module makes a class forget where it starts.
+    line = vars(value).get("__firstlineno__")
+    value.__module__ = home
+    if line is not None:
+        value.__firstlineno__ = line  # type: ignore[attr-defined]
