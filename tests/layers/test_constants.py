@@ -184,6 +184,84 @@ def test_so_do_an_activation_and_a_constant(monkeypatch):
         assert dense.activation == scaled
 
 
+class Gain(Layer):
+    settings: object = constant()
+    find: object = constant(lambda settings: settings)
+
+    def __call__(self, x):
+        return x * self.find(self.settings).gain
+
+
+class Knobs:
+    gain = 1.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Holds:
+    knobs: object
+
+    def __call__(self, x):
+        return x * self.knobs.gain
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    knobs: object
+
+
+@pytest.mark.parametrize(
+    ("hold", "find"),
+    [
+        (lambda knobs: knobs, lambda knobs: knobs),
+        (lambda knobs: {"a": [1, knobs]}, lambda held: held["a"][1]),
+        (Record, lambda held: held.knobs),
+    ],
+)
+def test_a_plain_constant_is_never_stale(hold, find):
+    run, knobs = jax.jit(lambda layer: layer(1.0)), Knobs()
+    layer = Gain(hold(knobs), find)
+    assert find(layer.settings) is knobs
+    for gain in 2.0, 3.0, 2.0:
+        find(layer.settings).gain = gain
+        rebuilt = Gain(hold(knobs), find)
+        assert run(layer) == run(rebuilt) == layer(1.0) == gain
+        assert jax.tree.structure(rebuilt) == jax.tree.structure(layer)
+    assert run._cache_size() <= 3
+
+
+@dataclasses.dataclass(unsafe_hash=True)
+class HashedKnobs:
+    gain: float = 1.0
+
+
+@pytest.mark.parametrize(
+    ("kind", "hold"),
+    [
+        (HashedKnobs, Gain),
+        (Knobs, Holds),
+        (Knobs, lambda x: Activated(Holds(x).__call__)),
+    ],
+)
+def test_a_rebuilt_model_sees_other_changed_objects(kind, hold):
+    run, knobs = jax.jit(lambda model: model(1.0)), kind()
+    for knobs.gain in 2.0, 3.0:
+        assert run(Chain(hold(knobs))) == knobs.gain
+
+
+def test_a_changed_constant_that_can_have_no_alias_is_refused():
+    run, knobs = (
+        jax.jit(lambda layer: layer(1.0)),
+        type("S", (), {"__slots__": "gain"})(),
+    )
+    knobs.gain = 2.0
+    assert run(Gain(knobs)) == 2
+    knobs.gain = 3.0
+    with pytest.raises(
+        ValueError, match=r"Gain\.settings is a constant, but its S has"
+    ):
+        run(Gain(knobs))
+
+
 def test_a_program_traced_after_a_change_serves_no_later_build():
     run, settings = jax.jit(lambda model, x: model(x)), argparse.Namespace()
     early, _ = (Chain(lambda x: x * settings.scale) for settings.scale in (1.0, 2.0))

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from chainrax.layers import Chain, Dense, Layer, SpatialTransformer, constant
+from chainrax.layers import Chain, Dense, Layer, SpatialTransformer, constant, freeze
 
 KEY = jax.random.key(0)
 X = np.float32([1, -2, 3])
@@ -110,6 +110,47 @@ def test_in_a_chain_an_unmarked_function_is_a_constant(inner, standard_promotion
     expected = jax.grad(lambda x: (x + inner(x)).sum())(X)
     np.testing.assert_allclose(by_x, expected, rtol=1e-5)
     assert all(leaf.any() for leaf in jax.tree.leaves(by_model))
+
+
+class Two(Layer):
+    first: object
+    second: object
+
+
+MLP = eqx.nn.MLP(3, 3, 4, 1, key=KEY)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda a: Chain(a, jnp.tanh, a),
+        lambda a: Chain(layers=(Chain(a),) * 2),
+        lambda a: Chain(Residual(a), last=Chain(a)),
+        lambda a: Chain(a, jnp.tanh).set(1, a),
+        lambda a: Two(a, {"inner": [a]}),
+    ],
+)
+@pytest.mark.parametrize("layer", [DENSE, MLP], ids=["ours", "equinox"])
+def test_a_layer_that_stands_twice_is_refused(use, layer):
+    with pytest.raises(ValueError, match=r"is tied to .*copy\.deepcopy"):
+        use(layer)
+
+
+def test_also_if_the_model_is_made_under_a_transform():
+    with pytest.raises(ValueError, match=r"layers\[0\] is tied to layers\[1\]"):
+        jax.eval_shape(lambda key: Chain(*[Dense.init(3, 3, key=key)] * 2), KEY)
+
+
+def test_what_no_update_would_untie_may_stand_twice():
+    alike = copy.deepcopy(DENSE), Dense(DENSE.weight), freeze(DENSE), freeze(DENSE)
+    assert len(Chain(DENSE, *alike, *[Chain(jnp.sin)] * 2)) == 7
+    expected = jax.grad(lambda d: d(d(X)).sum())(DENSE)
+
+    def twice(dense):
+        return Chain(dense, dense)(X).sum()
+
+    for gradient in jax.grad(twice), jax.grad(jax.jit(twice)):
+        chex.assert_trees_all_close(gradient(DENSE), expected, rtol=1e-5)
 
 
 def test_a_python_float_in_a_callable_pytree_is_trained():

@@ -12,12 +12,14 @@ import pytest
 import chainrax as cr
 from chainrax.layers import (
     Chain,
+    Conv,
     Dense,
     Dropout,
     Layer,
     Linen,
     Residual,
     SpatialTransformer,
+    constant,
     freeze,
 )
 from tests.layers.models import KEY
@@ -95,6 +97,66 @@ def test_a_transformer_passes_the_key_to_its_localizer():
     np.testing.assert_allclose(run(Chain(layer), x, KEY), x, atol=1e-5)
 
 
+def test_dropout_as_an_activation_drops():
+    dense = Dense(np.eye(40, dtype="f4"), None, Dropout(0.5))
+    conv = Conv(np.ones((1, 1, 1), "f4"), None, Chain(jnp.abs, Dropout(0.5)))
+    for layer, x in (dense, ONES[:40]), (conv, ONES[:40, None]):
+        assert set(np.unique(run(Chain(layer), x, KEY))) == {0, 2}
+        np.testing.assert_array_equal(layer(x), x)
+
+
+class Masked(Layer):
+    def __call__(self, x, *, mask=None):
+        return x if mask is None else jnp.where(mask, x, 0)
+
+
+class LinenMasked(nn.Module):
+    def __call__(self, x, *, mask):
+        return jnp.where(mask, x, 0)
+
+
+class EquinoxMasked(eqx.Module):
+    select: object = jnp.where
+
+    def __call__(self, x, *, mask):
+        return self.select(mask, x, 0)
+
+
+class Forwards(Layer):
+    inner: Layer
+
+    def __call__(self, x, **options):
+        return self.inner(x, **options)
+
+
+MASK = np.array([True, False])
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        Masked,
+        lambda: lambda x, mask: jnp.where(mask, x, 0),
+        lambda: freeze(Chain(jnp.abs, Masked())),
+        lambda: Dense(np.eye(2, dtype="f4"), None, Masked()),
+        lambda: Linen.init(LinenMasked(), ONES[:2], key=KEY, mask=MASK),
+        EquinoxMasked,
+        lambda: Forwards(Chain(Masked())),
+    ],
+)
+def test_a_keyword_reaches_the_layers_that_take_it(make):
+    others = jax.nn.relu, Chain(jnp.abs), functools.partial(Masked(), mask=None)
+    model = Chain(*others, Residual(make()), Dense(np.eye(2, dtype="f4")))
+    assert model(ONES[:2], mask=MASK).tolist() == [2, 1]
+    with pytest.raises(TypeError, match="keyword 'maks', which no layer in it takes"):
+        model(ONES[:2], mask=MASK, maks=MASK)
+
+
+def test_a_transformer_passes_a_keyword_to_its_localizer():
+    layer = SpatialTransformer(lambda x, shift: jnp.zeros((1, 6)).at[0, 2].set(shift))
+    assert layer.displacement(np.ones((1, 1, 1, 1), "f4"), shift=0.5)[..., 0] == 0.5
+
+
 def test_a_residual_block_and_its_gradient():
     dense = Dense.init(3, 3, jnp.tanh, key=KEY)
     x = np.float32([1, -2, 0.5])
@@ -118,6 +180,18 @@ class Deaf(Layer):
         return self.inner(x)
 
 
+class DeafToAConstant(Layer):
+    activation: object = constant()
+
+    def __call__(self, x):
+        return self.activation(x)
+
+
+class Noise(Layer):
+    def __call__(self, x, key=None):
+        return x if key is None else x + jax.random.normal(key)
+
+
 @pytest.mark.parametrize(
     ("action", "message"),
     [
@@ -139,6 +213,20 @@ class Deaf(Layer):
         (
             lambda: Chain(lambda x: 2 * DROP(x))(ONES, key=KEY),
             "holds a Dropout but takes no key",
+        ),
+        (lambda: Chain(DeafToAConstant(DROP))(ONES, key=KEY), "holds a Dropout"),
+        (
+            lambda: Chain(Deaf(Dense(ONES, None, DROP)))(ONES, key=KEY),
+            "holds a Dropout",
+        ),
+        (lambda: Chain(Deaf(Noise()))(ONES, key=KEY), "holds a Noise but takes no key"),
+        (
+            lambda: Dense(ONES[:, None], None, lambda x: DROP(x))(ONES, key=KEY),
+            "at activation of Dense holds a Dropout",
+        ),
+        (
+            lambda: Chain(Masked(), Deaf(Masked()))(ONES[:2], mask=MASK),
+            r"Deaf at layers\[1\] of Chain holds a Masked but takes no mask",
         ),
         (
             lambda: Chain(Residual(lambda x: x[:1]))(ONES),

@@ -1,13 +1,17 @@
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import chainrax as cr
+from chainrax import interp
 from chainrax.layers import (
     Chain,
     Dense,
     astype,
+    freeze,
 )
 from tests.layers.models import KEY, X, build
 
@@ -17,6 +21,16 @@ def test_data_takes_the_models_precision(dtype, x64):
     value, gradient = jax.value_and_grad(lambda m: m(X.astype(dtype)).sum())(build())
     assert {x.dtype.name for x in jax.tree.leaves((value, gradient))} == {"float32"}
     assert astype(build(), jnp.float64)(X).dtype == jnp.float64
+
+
+def test_astype_converts_parameters_only(standard_promotion):
+    spline = interp.interpolate(jnp.arange(64.0), interp.BSpline(1))
+    spline, dense = spline.scale(origin=2021.4, spacing=0.1), Dense(jnp.ones((1, 1)))
+    state = {"batch_stats": jnp.ones(1), "moments": optax.adam(0.1).init(dense)}
+    half = astype((Chain(spline), freeze(dense), state), jnp.bfloat16)
+    assert half[0](jnp.float32(2024.4)) == pytest.approx(30, abs=0.3)
+    assert half[0][0].coefficients.dtype == half[1].weight.dtype == jnp.bfloat16
+    chex.assert_trees_all_equal_dtypes(half[2], state)
 
 
 widening = cr.custom_rule(lambda x: x)
@@ -58,6 +72,7 @@ HIDDEN = Dense.init(3, 3, key=KEY)
         (lambda: astype(HIDDEN, "single precision"), "must be a float type"),
         (lambda: astype(HIDDEN, jnp.complex64), "must be a real float type"),
         (lambda: astype(HIDDEN, jnp.float64), "64-bit mode"),
+        (lambda: astype(Dense(jnp.full(1, 1e5)), "float16"), r"\.weight .* infinity"),
     ],
 )
 def test_bad_input_is_explained(action, message):

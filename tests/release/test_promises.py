@@ -19,7 +19,9 @@ HERE = Path(__file__).parent
 LAST = HERE / list(record.BUILDERS)[-1]
 PROMISED = json.loads((LAST / "interface.json").read_text())
 # Parameters whose defaults have changed since. The changelog gives each upgrade step.
-CHANGED: dict[str, list[str]] = {}
+CHANGED: dict[str, list[str]] = {
+    "chainrax.layers.SpatialTransformer": ["extrapolate"],
+}
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
 

@@ -21,9 +21,11 @@ _LINEN_STATE_NAMES = ("cache", "intermediates", "perturbations")
 def is_instance(value: object, module: str, *names: str) -> bool:
     """`isinstance`, for classes of a library that may not have been imported."""
     library = sys.modules.get(module)
-    return library is not None and isinstance(
-        value, tuple(getattr(library, name, ()) for name in names)
-    )
+    if library is not None:
+        for name in names:
+            if isinstance(value, getattr(library, name, ())):
+                return True
+    return False
 
 
 def is_variable(node: object) -> bool:
@@ -81,11 +83,19 @@ def key_name(key: object) -> Any:
     return getattr(key, "name", getattr(key, "key", None))
 
 
+def _is_optimizer_state(node: object) -> bool:
+    kind = type(node)
+    return kind.__module__.startswith("optax.") and kind.__name__.endswith("State")
+
+
 def parameter_keys(
-    tree: Any, outer: Keys = (), *, arrays_only: bool = False
+    tree: Any, outer: Keys = (), *, arrays_only: bool = False, frozen: bool = False
 ) -> Iterator[Keys | None]:
-    """For each leaf its path, or None if it is frozen, state, a setting or no float."""
-    if is_frozen(tree) or is_state(tree):
+    """For each leaf its path, or None if it is frozen, state, a setting or no float.
+
+    With `frozen`, the parameters of frozen layers count too.
+    """
+    if (is_frozen(tree) and not frozen) or is_state(tree) or _is_optimizer_state(tree):
         yield from (None for _ in jax.tree.leaves(tree))
         return
     arrays_only |= floats_are_settings(tree)
@@ -99,7 +109,9 @@ def parameter_keys(
         ):
             yield from (None for _ in jax.tree.leaves(node))
         elif node is not tree and _has_a_say(node):
-            yield from parameter_keys(node, outer + inner, arrays_only=arrays_only)
+            yield from parameter_keys(
+                node, outer + inner, arrays_only=arrays_only, frozen=frozen
+            )
         else:
             is_setting = arrays_only and not is_array(node)
             yield outer + inner if is_differentiable(node) and not is_setting else None
@@ -110,6 +122,7 @@ def _has_a_say(node: object) -> bool:
     return (
         is_frozen(node)
         or is_state(node)
+        or _is_optimizer_state(node)
         or floats_are_settings(node)
         or _is_linen_variables(node)
         or is_interpolant(node)

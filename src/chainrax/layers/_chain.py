@@ -9,9 +9,10 @@ import jax
 
 from chainrax._support.leaves import PyTree
 from chainrax._support.paths import Keys
-from chainrax.layers._base.entries import as_given, as_layer, is_bare, refuse_ties
+from chainrax.layers._base.entries import as_given, as_layer, is_bare
+from chainrax.layers._base.guards import refuse_ties
 from chainrax.layers._base.inner_call import call_inner
-from chainrax.layers._base.keys import check_key
+from chainrax.layers._base.keywords import check_key, check_keywords
 from chainrax.layers._base.layer import Layer, constant
 from chainrax.layers._base.layer_path import inside, locate
 
@@ -24,7 +25,8 @@ class Chain(Layer, init=False):
     Entries are given by position, by name, or both (named ones come last). A Chain
     can be indexed by position, name or slice, and iterated over. An entry is a
     `Layer`, a function, or a stateless Flax NNX or Equinox module. `chain(x, key=key)`
-    gives each entry that takes a `key`, such as `Dropout`, one of its own.
+    gives each entry that takes a `key`, such as `Dropout`, one of its own. Other
+    keywords, such as `mask`, go to the entries that take them.
 
     Args:
         *entries: Layers and functions.
@@ -40,7 +42,8 @@ class Chain(Layer, init=False):
     Raises:
         TypeError: If an entry cannot be called, has state, or is a function that
             captures a layer and so would hide its parameters from training.
-        ValueError: If NNX weights are tied, because training would untie them.
+        ValueError: If a layer or an NNX variable stands twice, because training would
+            untie the two.
 
     Examples:
         >>> import jax, jax.numpy as jnp
@@ -84,7 +87,7 @@ class Chain(Layer, init=False):
             )
         if layers is _UNSET:
             names = [None] * len(entries) + list(named)
-            refuse_ties([*entries, *named.values()], "Chain: layers")
+            refuse_ties({"layers": [*entries, *named.values()]}, "Chain")
             layers = tuple(
                 as_layer(entry, f"Chain: layers[{index}]")
                 for index, entry in enumerate((*entries, *named.values()))
@@ -97,8 +100,8 @@ class Chain(Layer, init=False):
         elif type(layers) in (tuple, list):
             # JAX comes here with a tuple, whose placeholders must pass as they are.
             is_raw = callable if type(layers) is list else is_bare
-            if type(layers) is list:
-                refuse_ties(layers, "Chain: layers")
+            if type(layers) is list or len(set(map(id, layers))) < len(layers):
+                refuse_ties({"layers": layers}, "Chain")
             layers = tuple(
                 as_layer(entry, f"Chain: layers[{index}]") if is_raw(entry) else entry
                 for index, entry in enumerate(layers)
@@ -112,8 +115,14 @@ class Chain(Layer, init=False):
         object.__setattr__(self, "names", tuple(names) if any(names) else ())
         object.__setattr__(self, "strict", strict)
 
-    def __call__(self, x: PyTree, *, key: jax.Array | None = None) -> PyTree:
-        """Apply the entries. Each that has a parameter `key` gets a key of its own."""
+    def __call__(
+        self, x: PyTree, *, key: jax.Array | None = None, **options: object
+    ) -> PyTree:
+        """Apply the entries. Each that has a parameter `key` gets a key of its own.
+
+        Any other keyword goes to the entries that take it, and some entry must.
+        """
+        check_keywords(self, options)
         if key is not None:
             check_key(locate(self), key)
         for index, (name, layer) in enumerate(self._items()):
@@ -124,7 +133,7 @@ class Chain(Layer, init=False):
                 jax.named_scope(name or step),
             ):
                 own = None if key is None else jax.random.fold_in(key, index)
-                x = call_inner(layer, x, own)
+                x = call_inner(layer, x, own, options)
         return x
 
     def __contains__(self, item: Any) -> bool:
@@ -161,7 +170,7 @@ class Chain(Layer, init=False):
         """
         index = self._position(key)
         before, after = self.layers[:index], self.layers[index + 1 :]
-        refuse_ties([*before, entry, *after], "Chain: layers")
+        refuse_ties({"layers": [*before, entry, *after]}, "Chain")
         layer = as_layer(entry, f"Chain: layers[{index}]")
         return self.replace(layers=(*before, layer, *after))
 
@@ -174,6 +183,13 @@ class Chain(Layer, init=False):
         if not -len(self) <= operator.index(key) < len(self):
             raise IndexError(f"Chain has {len(self)} entries, so none at index {key}.")
         return key % len(self)
+
+    def _inner_layers(self) -> tuple[PyTree, ...]:
+        return self.layers
+
+    def _settings(self) -> dict[str, object]:
+        found = super()._settings()
+        return {name: found[name] for name in found if name not in ("names", "strict")}
 
     def _items(self) -> list[tuple[str | None, Any]]:
         return list(zip(self.names or [None] * len(self), self.layers, strict=True))

@@ -27,6 +27,7 @@ from chainrax.layers._windows.geometry import (
     Sizes,
     as_batch,
     make_window,
+    one_spelling,
     window_options,
 )
 
@@ -119,7 +120,17 @@ class Conv(Layer):
             groups=groups,
         )
 
-    def __call__(self, x: ArrayLike) -> jax.Array:
+    def _settings(self) -> dict[str, object]:
+        sizes = {"stride": self.stride, "dilation": self.dilation}
+        return super()._settings() | one_spelling(self.padding, **sizes)
+
+    def _inner_layers(self) -> tuple[Activation]:
+        return (self.activation,)
+
+    def __call__(
+        self, x: ArrayLike, *, key: jax.Array | None = None, **options: object
+    ) -> jax.Array:
+        """Apply the layer. A key and other keywords are for the activation."""
         where, weight = locate(self), checked_weight(self)
         rank = weight.ndim - 2
         if rank not in (1, 2, 3):
@@ -147,7 +158,7 @@ class Conv(Layer):
             y = convolve(x, weight, window=window)
         else:
             y = vendor_convolve(x, weight, window, self.groups)
-        return activate(self, y.reshape(*batch, *y.shape[1:]))
+        return activate(self, y.reshape(*batch, *y.shape[1:]), key, options)
 
 
 def _check_groups(where: str, groups: int, *channels: int) -> None:

@@ -85,7 +85,13 @@ class Dense(Layer):
         )
         return cls(weight, bias, activation)
 
-    def __call__(self, x: ArrayLike) -> jax.Array:
+    def _inner_layers(self) -> tuple[Activation]:
+        return (self.activation,)
+
+    def __call__(
+        self, x: ArrayLike, *, key: jax.Array | None = None, **options: object
+    ) -> jax.Array:
+        """Apply the layer. A key and other keywords are for the activation."""
         weight = checked_weight(self)
         x = convert(self, x, weight.dtype)
         if weight.ndim != 2:
@@ -100,7 +106,7 @@ class Dense(Layer):
                 f"{size} (input shape {x.shape}). Features go on the last axis: change "
                 "n_in, or reshape the input."
             )
-        return activate(self, x @ weight)
+        return activate(self, x @ weight, key, options)
 
 
 def flatten(x: ArrayLike, *, batch_axes: int = 1) -> jax.Array:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from chainrax._support.messages import describe
-from chainrax.layers._base.keys import check_key
+from chainrax.layers._base.keywords import check_key
 from chainrax.layers._base.layer import Layer, constant
 from chainrax.layers._base.layer_path import locate
 

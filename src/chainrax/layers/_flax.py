@@ -6,7 +6,8 @@ import jax
 from flax import struct
 
 from chainrax._support.leaves import PyTree
-from chainrax.layers._base.entries import as_layer, stateful_error
+from chainrax.layers._base.entries import as_layer
+from chainrax.layers._base.guards import stateful_error
 from chainrax.layers._base.layer import Layer
 from chainrax.layers._constants.static_function import unwrap
 
@@ -31,27 +32,37 @@ class Linen(Layer):
     params: Any
 
     @classmethod
-    def init(cls, module: Any, x: PyTree, *, key: jax.Array) -> Self:
-        """Initialise `module` for inputs like `x`.
+    def init(cls, module: Any, x: PyTree, *, key: jax.Array, **options: object) -> Self:
+        """Initialise `module` for inputs like `x`, and the keywords of its call.
 
         Raises:
             TypeError: If the module has variables other than parameters.
         """
-        variables = dict(module.init(key, x))
+        variables = dict(module.init(key, x, **options))
         params = variables.pop("params", {})
         if variables:
             state = f"the collection {next(iter(variables))!r}"
             raise stateful_error("Linen.init", module, state)
         return cls(module, params)
 
-    def __call__(self, x: PyTree, *, key: jax.Array | None = None) -> PyTree:
+    def __call__(
+        self, x: PyTree, *, key: jax.Array | None = None, **options: object
+    ) -> PyTree:
         """Apply the module. A key feeds all of its random streams."""
         streams = None
         if key is not None:
             # Linen serves any stream that it is not given from "params".
             first, second = jax.random.split(key)
             streams = {"params": first, "dropout": second}
-        return self.module.apply({"params": self.params}, x, rngs=streams)
+        # `apply` would take some keywords for its own.
+        return self.module.apply(
+            {"params": self.params},
+            rngs=streams,
+            method=lambda module: module(x, **options),
+        )
+
+    def _inner_layers(self) -> tuple[Any]:
+        return (self.module,)
 
     def _repr_arguments(self) -> list[tuple[str | None, Any]]:
         return [("module", type(unwrap(self.module))), ("params", self.params)]

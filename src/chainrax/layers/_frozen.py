@@ -4,10 +4,13 @@ from typing import Any, ClassVar, TypeVar
 
 import jax
 
+from chainrax._support.masks import as_mask
 from chainrax._support.parameters import frozen_leaves, is_frozen
 from chainrax._support.paths import Keys
 from chainrax.layers._base.entries import as_given, as_layer
+from chainrax.layers._base.guards import holding, refuse_state
 from chainrax.layers._base.layer import Layer
+from chainrax.layers._base.layer_path import locate
 from chainrax.rules import ignore_derivatives
 
 Tree = TypeVar("Tree")
@@ -30,7 +33,12 @@ class Frozen(Layer):
     _is_frozen: ClassVar[bool] = True
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return ignore_derivatives(self.layer)(*args, **kwargs)
+        layer = ignore_derivatives(self.layer)
+        where = locate(self)
+        if not (states := refuse_state(layer, where, frozen=True)):
+            return layer(*args, **kwargs)
+        with holding(states, layer, where):
+            return layer(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "layer":
@@ -52,6 +60,7 @@ def freeze(layer: Any) -> Frozen:
     """Give a layer's parameters a zero gradient. Gradients still pass through it.
 
     An optimizer's weight decay still changes them, unless it is given `frozen_mask`.
+    An NNX module with state, such as a BatchNorm, must be in evaluation mode.
 
     Examples:
         >>> import jax, jax.numpy as jnp
@@ -60,9 +69,9 @@ def freeze(layer: Any) -> Frozen:
         >>> jax.grad(lambda m: m(jnp.ones(2)).sum())(model).layer.weight.ravel()
         Array([0., 0.], dtype=float32)
     """
-    return (
-        layer if is_frozen(layer) else Frozen(as_layer(layer, "freeze: the argument"))
-    )
+    if is_frozen(layer):
+        return layer
+    return Frozen(as_layer(layer, "freeze: the argument", frozen=True))
 
 
 def unfreeze(model: Tree) -> Tree:
@@ -103,4 +112,4 @@ def frozen_mask(model: Tree) -> Tree:
         >>> hold = optax.transforms.freeze(frozen_mask(model))
         >>> optimizer = optax.chain(optax.adamw(1e-3), hold)
     """
-    return jax.tree.unflatten(jax.tree.structure(model), frozen_leaves(model))
+    return as_mask(model, frozen_leaves(model))

@@ -20,6 +20,7 @@ from chainrax.layers._windows.geometry import (
     Window,
     as_batch,
     make_window,
+    one_spelling,
 )
 from chainrax.layers._windows.max_pool import MAX_TAPS, max_pool
 
@@ -32,6 +33,11 @@ class _Pool(Layer):
 
     def _pool(self, x: jax.Array, window: Window) -> jax.Array:
         raise NotImplementedError
+
+    def _settings(self) -> dict[str, object]:
+        stride = self.window if self.stride is None else self.stride
+        sizes = one_spelling(self.padding, window=self.window, stride=stride)
+        return super()._settings() | sizes
 
     def __call__(self, x: ArrayLike) -> jax.Array:
         where = locate(self)

@@ -13,15 +13,16 @@ from chainrax.layers._base.entries import (
     Static,
     as_given,
     as_layer,
-    refuse_ties,
 )
+from chainrax.layers._base.guards import refuse_ties
 from chainrax.layers._base.inner_call import call_inner
+from chainrax.layers._base.keywords import check_keywords
 from chainrax.layers._base.layer import Layer
 from chainrax.layers._base.layer_path import inside, locate
 
 
 class Residual(Layer):
-    """A skip connection: `x + layer(x)`. It passes a `key` on, as a Chain does.
+    """A skip connection: `x + layer(x)`. It passes keywords on, as a Chain does.
 
     Attributes:
         layer: Anything that a Chain takes as an entry. It must keep its input's shape.
@@ -39,22 +40,25 @@ class Residual(Layer):
         # JAX comes here too, with placeholders for the leaves. Every foreign module is
         # wrapped, so that those are never taken for a module's settings.
         if callable(self.layer) and not isinstance(self.layer, Layer | Static):
-            refuse_ties(self.layer, "Residual: layer")
+            refuse_ties({"layer": self.layer}, "Residual")
             layer = as_layer(self.layer, "Residual: layer")
             is_wrapped = isinstance(layer, Layer | Static)
             object.__setattr__(
                 self, "layer", layer if is_wrapped else ForeignModule(layer)
             )
 
-    def __call__(self, x: ArrayLike, *, key: jax.Array | None = None) -> jax.Array:
+    def __call__(
+        self, x: ArrayLike, *, key: jax.Array | None = None, **options: object
+    ) -> jax.Array:
         if not callable(self.layer):
             raise TypeError(
                 f"{locate(self)}: layer must be a layer or a function, but is "
                 f"{describe(self.layer)}. Put several in a Chain."
             )
+        check_keywords(self, options)
         skipped = match_inputs(self, "Residual", jnp.asarray(x))
         with inside("Residual", "layer"):
-            y = call_inner(self.layer, skipped, key)
+            y = call_inner(self.layer, skipped, key, options)
         if getattr(y, "shape", None) != skipped.shape:
             raise ValueError(
                 f"{locate(self)}: the layer must keep its input's shape {skipped.shape}"
@@ -62,6 +66,9 @@ class Residual(Layer):
                 'give its Conv padding="same".'
             )
         return skipped + y
+
+    def _inner_layers(self) -> tuple[Any]:
+        return (self.layer,)
 
     def _repr_arguments(self) -> list[tuple[str | None, Any]]:
         return [(None, as_given(self.layer))]

@@ -1,74 +1,41 @@
-"""Saving and loading a model's leaves."""
+"""Saving and loading a model."""
 
-import contextlib
-import enum
+import collections
 import io
 import os
-import secrets
-import shutil
-from collections.abc import Iterable, Iterator
-from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
-from chainrax._support.leaves import Leaf, PyTree, is_array, is_numeric
+from chainrax._support.leaves import Leaf, PyTree
 from chainrax._support.messages import describe
 from chainrax._support.parameters import is_interpolant
 from chainrax._support.paths import leaf_names, leaf_paths
-from chainrax.layers._base.file_format import Reader, write
+from chainrax.layers._base.nodes import map_nodes
+from chainrax.layers._files import arrays, constants
+from chainrax.layers._files.file_format import Reader, write
+from chainrax.layers._files.replacing import replacing
+from chainrax.layers._files.words import is_word, restore_word, spell
 from chainrax.layers._frozen import without_frozen
+from chainrax.layers._transformer import SpatialTransformer
 
 Tree = TypeVar("Tree")
 
-
-def _is_stored(leaf: Leaf) -> bool:
-    return is_array(leaf) or is_numeric(leaf)
-
-
-def _is_key(leaf: Leaf) -> bool:
-    return is_array(leaf) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-
-
-def _by_path(model: PyTree) -> dict[str, Any]:
-    """Freezing does not change a path, so it may differ between saving and loading."""
-    thawed = without_frozen(model)
-    return dict(zip(leaf_paths(thawed, "model"), jax.tree.leaves(thawed), strict=True))
-
-
-def _names(model: PyTree, paths: Iterable[str]) -> dict[str, str]:
-    pairs = zip(leaf_names(model, "model"), paths, strict=True)
-    # The name of a leaf in a box is only the start of its path.
-    return {name: path for name, path in pairs if not path.startswith(name)}
-
-
-def _to_host(path: str, leaf: Leaf) -> np.ndarray:
-    """A leaf as an array that `load` is sure to read."""
-    if _is_key(leaf):
-        leaf = jax.random.key_data(leaf)
-    array = np.asarray(leaf if _is_stored(leaf) else None)
-    if not (jnp.issubdtype(array.dtype, np.number) or array.dtype == bool):
-        raise TypeError(
-            f"save: expected a pytree of arrays, but {path} is {describe(leaf)}, which "
-            "cannot be stored. Make it an array or a pytree, or leave it out."
-        )
-    return array.astype(_native(array.dtype), order="C", copy=False)
-
-
-def _native(dtype: Any) -> Any:
-    return dtype if dtype.isnative else dtype.newbyteorder("=")
+_AXES = (".origin", ".spacing", ".points")
 
 
 def save(path: str | os.PathLike[str], model: PyTree) -> None:
-    """Write the arrays and numbers of any pytree to a file, atomically.
+    """Write any pytree to a file, atomically.
 
-    Constants and functions are not stored: `load` takes those from a model that the
-    same code has built.
+    The file holds the leaves, and the arrays inside functions and callable objects. Of
+    other constants and of functions it holds enough for `load` to tell whether it was
+    given the same. For that, a function that only does arithmetic is called twice on a
+    small array.
 
     Raises:
         TypeError: For a leaf that would be lost, such as a non-pytree object.
+        OSError: If `path` exists and is no regular file.
 
     Examples:
         >>> import jax, pathlib, tempfile
@@ -80,56 +47,47 @@ def save(path: str | os.PathLike[str], model: PyTree) -> None:
         True
     """
     _check_path("save", path)
-    by_path = _by_path(model)
-    leaves = {
-        name: _to_host(name, leaf)
+    bare = _without_axes(model)
+    by_path = _by_path(bare)
+    stored = {
+        name: leaf
         for name, leaf in by_path.items()
-        if not (callable(leaf) or isinstance(leaf, str | enum.Enum | np.dtype))
-        or _is_stored(leaf)
+        if arrays.is_stored(leaf) or not (callable(leaf) or is_word(leaf))
     }
+    for name, spline in _splines(model).items():
+        stored |= {name + suffix: axis for suffix, axis in spline._axes().items()}
+    leaves = {name: arrays.to_host(name, leaf) for name, leaf in stored.items()}
     if not leaves:
         raise TypeError(
             f"save: expected a pytree of arrays, but got {describe(model)} with none."
         )
-    with _replacing(path) as file:
-        write(file, leaves, _names(model, by_path))
+    notes, held = constants.record(model)
+    notes |= {
+        "names": _names(bare, by_path),
+        "weak": [name for name, leaf in stored.items() if arrays.is_weak(leaf)],
+        "words": {name: spell(x) for name, x in by_path.items() if is_word(x)},
+    }
+    with replacing(path) as file:
+        write(file, leaves, held, notes)
 
 
-@contextlib.contextmanager
-def _replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
-    """A new file that takes the place of `path` once it is whole and on the disk."""
-    target = Path(path).resolve()
-    if not target.parent.is_dir():
-        raise FileNotFoundError(
-            f"save: the folder of {path} does not exist. Create it."
-        )
-    if target.is_dir():
-        raise IsADirectoryError(f"save: {path} is a folder. Name a file inside it.")
-    partial = target.with_name(f".{target.name[:32]}.{secrets.token_hex(4)}.partial")
-    try:
-        with partial.open("xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        if target.is_file():
-            shutil.copymode(target, partial)
-        os.replace(partial, target)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def load(path: str | os.PathLike[str], like: Tree) -> Tree:
+def load(
+    path: str | os.PathLike[str], like: Tree, *, check_constants: bool = True
+) -> Tree:
     """Read what `save` wrote into the structure of `like`. Nothing is unpickled.
 
     Args:
         path: The file.
-        like: A model of the same structure, shapes and dtypes. One from
-            `jax.eval_shape` will do. Each array gets the sharding that it has here.
-            It comes back as a NumPy array if it is one here, or if JAX would cut it
-            from 64 bits to 32.
+        like: A model of the same structure, shapes, dtypes, constants and functions.
+            One from `jax.eval_shape` will do. Each array gets the sharding that it has
+            here. It comes back as a NumPy array if it is one here, or if JAX would cut
+            it from 64 bits to 32.
+        check_constants: If false, the constants and functions of `like` are taken as
+            they are, as for fine-tuning with another rate of dropout.
 
     Raises:
-        ValueError: If the file is damaged or does not fit, naming the file and leaf.
+        ValueError: If the file is damaged, or the result would not compute what the
+            saved model did. It names the file and the part that differs.
 
     Examples:
         >>> import jax, pathlib, tempfile
@@ -141,50 +99,36 @@ def load(path: str | os.PathLike[str], like: Tree) -> Tree:
         Dense(weight=float32[3,2], bias=float32[2])  # 8 parameters
     """
     _check_path("load", path)
-    where, wanted = f"load: {path}", _by_path(like)
+    where = f"load: {path}"
     with open(path, "rb") as file:
         reader = Reader(where, file if file.seekable() else io.BytesIO(file.read()))
-        _check_structure(where, reader, like, wanted)
-        leaves, axes = [], _interpolant_axes(like)
-        for name, leaf in wanted.items():
-            if _is_stored(leaf):
-                array = reader.read(name)
-                if id(leaf) in axes and array.itemsize < leaf.dtype.itemsize:
-                    array = array.astype(leaf.dtype)
-                leaf = _restore(f"{where}: {name}", array, leaf)
-            leaves.append(leaf)
-    return jax.tree.unflatten(jax.tree.structure(like), leaves)
+        has_notes = reader.version > 1
+        if not has_notes:
+            like = _with_first_defaults(like, reader)
+        splines, bare = _splines(like), _without_axes(like)
+        axes = {
+            name: _stored_axes(where, reader, name, x) for name, x in splines.items()
+        }
+        wanted = _by_path(bare)
+        _check_names(where, reader, bare, wanted)
+        apart = {name + suffix for name in axes for suffix in axes[name]}
+        _check_leaves(where, reader, wanted, apart, has_notes and check_constants)
+        if has_notes and check_constants:
+            bare = constants.held_to(where, reader, bare)
+            wanted = _by_path(bare)  # A function among the leaves may be a new one.
+        leaves = _read_leaves(where, reader, wanted)
+        loaded = jax.tree.unflatten(jax.tree.structure(bare), leaves)
 
-
-def _interpolant_axes(like: PyTree) -> set[int]:
-    """The ids of origins and spacings, which older files hold in the data's dtype."""
-    splines = filter(is_interpolant, jax.tree.leaves(like, is_interpolant))
-    return {id(x) for s in splines for x in (s.origin, s.spacing) if is_array(x)}
-
-
-def _check_structure(
-    where: str, reader: Reader, like: PyTree, wanted: dict[str, Leaf]
-) -> None:
-    stored, stored_names = reader.paths, reader.names
-    for name, place in _names(like, wanted).items():
-        if stored_names.get(name, place) != place:
-            raise ValueError(
-                f"{where} has another structure: {name} is {stored_names[name]} in the "
-                f"file, but {place} in the model. Order the Chain as it was saved."
+        def with_axes(name: str, spline: Any) -> Any:
+            stored = {suffix: reader.read(name + suffix) for suffix in axes[name]}
+            return splines[name]._restored(
+                f"{where}: {name}", spline, stored, complete=has_notes
             )
-    names = [name for name, leaf in wanted.items() if _is_stored(leaf)]
-    missing = [name for name in names if name not in stored]
-    extra = sorted(stored - set(names))
-    if missing or extra:
-        problems = [f"it has no {name}" for name in missing[:1]]
-        problems += [f"it has {name}, which the model lacks" for name in extra[:1]]
-        raise ValueError(
-            f"{where} has another structure: {', and '.join(problems)}. Build the "
-            "model as it was when it was saved."
-        )
+
+        return _map_splines(with_axes, loaded)
 
 
-def _check_path(where: str, path: Any) -> None:
+def _check_path(where: str, path: object) -> None:
     if not isinstance(path, str | os.PathLike):
         raise TypeError(
             f"{where} expects a path first, but got a {type(path).__name__}. The order "
@@ -192,65 +136,118 @@ def _check_path(where: str, path: Any) -> None:
         )
 
 
-def _restore(where: str, array: np.ndarray, like: Leaf) -> Leaf:
-    """The stored `array` as the same kind of leaf as `like`."""
-    is_number = not is_array(like) or _was_number(array, like)
-    expected = like if is_array(like) else np.asarray(like)
-    if _is_key(like):
-        expected = jax.eval_shape(jax.random.key_data, like)
-    if array.shape != expected.shape or (
-        not is_number and array.dtype != _native(expected.dtype)
-    ):
-        raise ValueError(
-            f"{where} has shape {array.shape} and dtype {array.dtype} in the file, but "
-            f"shape {expected.shape} and dtype {expected.dtype} in the model. Build "
-            "it as it was saved; layers.astype converts a dtype."
+def _by_path(model: PyTree) -> dict[str, Leaf]:
+    """Freezing does not change a path, so it may differ between saving and loading."""
+    thawed = without_frozen(model)
+    paths = leaf_paths(thawed, "model")
+    for name, count in collections.Counter(paths).most_common(1):
+        if count > 1:
+            raise TypeError(
+                f"{count} leaves have the path {name}, so a file cannot tell them "
+                "apart. Give their keys different reprs."
+            )
+    return dict(zip(paths, jax.tree.leaves(thawed), strict=True))
+
+
+def _names(model: PyTree, by_path: dict[str, Leaf]) -> dict[str, str]:
+    pairs = zip(leaf_names(model, "model"), by_path, strict=True)
+    # The name of a leaf in a box is only the start of its path.
+    return {name: path for name, path in pairs if not path.startswith(name)}
+
+
+def _splines(model: PyTree) -> dict[str, Any]:
+    """The interpolants by their paths. Their axes are stored, but may be no leaves."""
+    nodes = jax.tree.leaves_with_path(without_frozen(model), is_interpolant)
+    return {
+        f"model{jax.tree_util.keystr(keys)}": node
+        for keys, node in nodes
+        if is_interpolant(node)
+    }
+
+
+def _map_splines(change: Callable[[str, Any], Any], model: Tree) -> Tree:
+    paths = iter(_splines(model))
+    return map_nodes(lambda spline: change(next(paths), spline), model, is_interpolant)
+
+
+def _without_axes(model: Tree) -> Tree:
+    return map_nodes(lambda spline: spline._without_axes(), model, is_interpolant)
+
+
+def _stored_axes(where: str, reader: Reader, path: str, spline: Any) -> list[str]:
+    """What the file has of a spline's axes, by the rest of each path."""
+    starts = tuple(path + axis for axis in _AXES)
+    names = [name for name in reader.leaves if name.startswith(starts)]
+    for name in names:
+        if max(reader.leaves[name].shape, default=1) > spline.coefficients.size + 64:
+            raise ValueError(
+                f"{where}: {name} has shape {reader.leaves[name].shape} in the file, "
+                f"which is too large for {spline}. Build it as it was saved."
+            )
+    return [name.removeprefix(path) for name in names]
+
+
+def _with_first_defaults(like: Tree, reader: Reader) -> Tree:
+    """Give the options that are left open the meaning that they had for format 1."""
+
+    def of_spline(path: str, spline: Any) -> Any:
+        return spline._with_first_defaults(has_fill=f"{path}.fill" in reader.leaves)
+
+    def of_transformers(tree: PyTree) -> PyTree:
+        return map_nodes(
+            lambda layer: layer.replace(
+                localizer=of_transformers(layer.localizer)
+            )._with_first_defaults(),
+            tree,
+            lambda node: isinstance(node, SpatialTransformer),
         )
-    if is_number:
-        return array.item()
-    if isinstance(like, np.ndarray | np.generic):
-        return array
-    sharding = _sharding(where, like)
-    if jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype:
-        if sharding is None:
-            return array
+
+    return of_transformers(_map_splines(of_spline, like))
+
+
+def _check_names(
+    where: str, reader: Reader, like: PyTree, wanted: dict[str, Leaf]
+) -> None:
+    stored = reader.notes["names"]
+    for name, place in _names(like, wanted).items():
+        if stored.get(name, place) != place:
+            raise ValueError(
+                f"{where} has another structure: {name} is {stored[name]} in the "
+                f"file, but {place} in the model. Order the Chain as it was saved."
+            )
+
+
+def _check_leaves(
+    where: str, reader: Reader, wanted: dict[str, Leaf], axes: set[str], words: bool
+) -> None:
+    """Refuse from the table of contents alone, before any array is read."""
+    numbers = [name for name, leaf in wanted.items() if arrays.is_stored(leaf)]
+    missing = [name for name in numbers if name not in reader.leaves]
+    extra = reader.leaves.keys() - axes - set(numbers)
+    if words:
+        stored = reader.notes["words"].keys() - reader.leaves.keys()
+        ours = {n for n, x in wanted.items() if is_word(x) and not arrays.is_stored(x)}
+        missing, extra = missing + sorted(ours - stored), extra | (stored - ours)
+    if missing or extra:
+        problems = [f"it has no {name}" for name in missing[:1]]
+        problems += [f"it has {x}, which the model lacks" for x in sorted(extra)[:1]]
         raise ValueError(
-            f"{where} is {array.dtype}, which JAX would cut to 32 bits on a device. "
-            'Call jax.config.update("jax_enable_x64", True) first, or give it no '
-            "sharding, to get a NumPy array."
+            f"{where} has another structure: {', and '.join(problems)}. Build the "
+            "model as it was when it was saved."
         )
-    if _is_key(like):
-        key = jax.random.wrap_key_data(jnp.asarray(array), dtype=like.dtype)
-        return jax.device_put(key, sharding)
-    # Waiting frees each array on the host before the next is read.
-    return jax.block_until_ready(jax.device_put(array, sharding))
+    for name in numbers:
+        arrays.check_fit(f"{where}: {name}", reader.leaves[name], wanted[name])
 
 
-def _was_number(array: np.ndarray, like: Leaf) -> bool:
-    """Whether a Python number was saved, of which tracing has made `like`."""
-    return (
-        getattr(like, "weak_type", False)
-        and array.ndim == 0
-        and array.dtype != like.dtype
-        and array.dtype == np.asarray(np.zeros((), like.dtype).item()).dtype
-    )
+def _read_leaves(where: str, reader: Reader, wanted: dict[str, Leaf]) -> list[Leaf]:
+    words, weak = reader.notes.get("words", {}), set(reader.notes.get("weak", ()))
 
+    def read(name: str, like: Leaf) -> Leaf:
+        if is_word(like) and name in words:
+            return restore_word(f"{where}: {name}", words[name], like)
+        if not arrays.is_stored(like):
+            return like
+        is_weak = name in weak if reader.version > 1 else None
+        return arrays.restore(f"{where}: {name}", reader.read(name), like, weak=is_weak)
 
-def _sharding(where: str, like: Leaf) -> jax.sharding.Sharding | None:
-    """Where `like` asks to be, or None if it leaves that to JAX."""
-    sharding = like.sharding
-    if isinstance(like, jax.Array):
-        return sharding if like.committed or sharding.num_devices > 1 else None
-    mesh = getattr(sharding, "mesh", None)
-    if not isinstance(mesh, jax.sharding.AbstractMesh):
-        return sharding
-    # `jax.eval_shape` gives the axes of a mesh, but not its devices.
-    current = jax.sharding.get_mesh()
-    if not current.empty and current.abstract_mesh == mesh:
-        return sharding.update(mesh=current)
-    if any(sharding.spec):
-        raise ValueError(
-            f"{where} should be sharded as {sharding.spec} on {mesh}, which has no "
-            "devices. Call load inside `with jax.set_mesh(mesh):`."
-        )
-    return None
+    return [read(name, like) for name, like in wanted.items()]

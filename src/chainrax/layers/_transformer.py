@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import KW_ONLY
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +13,11 @@ from chainrax import interp
 from chainrax._support.messages import describe
 from chainrax._support.validation import check_batches, sizes_per_axis, spatial_rank
 from chainrax.layers._base.dtypes import match_inputs
-from chainrax.layers._base.entries import as_layer, refuse_ties
+from chainrax.layers._base.entries import as_layer
 from chainrax.layers._base.fields import pixel_centres
+from chainrax.layers._base.guards import refuse_ties
 from chainrax.layers._base.inner_call import call_inner
+from chainrax.layers._base.keywords import check_keywords
 from chainrax.layers._base.layer import Layer, constant
 from chainrax.layers._base.layer_path import inside, locate
 from chainrax.layers._warps import (
@@ -44,8 +46,8 @@ class SpatialTransformer(Layer):
 
     Attributes:
         localizer: A network that maps the images to `(N, transform.size(D))`, for D
-            spatial axes: six numbers for an affine map in 2-D. A `key` is passed on
-            to it, as in a Chain.
+            spatial axes: six numbers for an affine map in 2-D. A `key` and other
+            keywords are passed on to it, as in a Chain.
         transform: `Affine()`, `Projective()`, `ThinPlateSpline(points)` or
             `FreeForm(points)`, or the name of one in snake case. Or a warp of your own:
             an object with `size(rank)`, how many parameters it takes for that many
@@ -70,7 +72,7 @@ class SpatialTransformer(Layer):
     degree: int = constant(2)
     boundary: str | None = constant(None)
     grid: str = constant("on_cell")
-    extrapolate: str = constant("fill")
+    extrapolate: str | None = constant(None)
     fill: float = constant(0.0)
     prefilter: bool = constant(True)
     backend: str = constant("auto")
@@ -78,25 +80,60 @@ class SpatialTransformer(Layer):
     def __post_init__(self) -> None:
         is_foreign = not isinstance(self.localizer, Layer)
         if is_foreign:
-            refuse_ties(self.localizer, "SpatialTransformer: localizer")
+            refuse_ties({"localizer": self.localizer}, "SpatialTransformer")
         if is_foreign and any(map(callable, jax.tree.leaves(self.localizer))):
             localizer = as_layer(self.localizer, "SpatialTransformer.localizer")
             object.__setattr__(self, "localizer", localizer)
 
-    def __call__(self, x: ArrayLike, *, key: jax.Array | None = None) -> jax.Array:
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"edition": 2}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if vars(self).pop("edition", 1) == 1:
+            # Such a pickle holds "fill" even if that was left open.
+            is_open = self.extrapolate == "fill"
+            old = self.replace(extrapolate=None) if is_open else self
+            vars(self).update(vars(old._with_first_defaults()))
+
+    def _with_first_defaults(self) -> Self:
+        """What the open options meant in format 1, and in pickles of that time."""
+        if self.boundary == "periodic" and self.extrapolate is None:
+            return self.replace(extrapolate="fill")
+        return self
+
+    def _settings(self) -> dict[str, object]:
+        found = super()._settings()
+        del found["backend"]
+        if isinstance(self.transform, str):
+            found["transform"] = _WARPS.get(self.transform)
+        if self.extrapolate is None:
+            found["extrapolate"] = "periodic" if self.boundary == "periodic" else "fill"
+        return found
+
+    def _inner_layers(self) -> tuple[Any]:
+        return (self.localizer,)
+
+    def __call__(
+        self, x: ArrayLike, *, key: jax.Array | None = None, **options: object
+    ) -> jax.Array:
         x = match_inputs(self, "SpatialTransformer", jnp.asarray(x))
-        return self.resample(x, self._grid(x, key))
+        return self.resample(x, self._grid(x, key, options))
 
-    def _grid(self, x: ArrayLike, key: jax.Array | None) -> jax.Array:
+    def _grid(
+        self, x: ArrayLike, key: jax.Array | None, options: dict[str, Any]
+    ) -> jax.Array:
         # A subclass's `sampling_grid` need not take a key.
-        return self.sampling_grid(x) if key is None else self.sampling_grid(x, key=key)
+        return self.sampling_grid(x, **options, **({} if key is None else {"key": key}))
 
-    def sampling_grid(self, x: ArrayLike, *, key: jax.Array | None = None) -> jax.Array:
+    def sampling_grid(
+        self, x: ArrayLike, *, key: jax.Array | None = None, **options: object
+    ) -> jax.Array:
         """Where each output pixel reads: `(N, *out_shape, D)`, as for `grid_sample`."""
         x, where = jnp.asarray(x), locate(self)
         rank = spatial_rank(where, "the input", x)
         warp = self._warp()
-        parameters = self._localize(x, key)
+        parameters = self._localize(x, key, options)
         size = warp.size(rank)
         if (
             parameters.shape[:1] != x.shape[:1]
@@ -134,10 +171,13 @@ class SpatialTransformer(Layer):
             )
         return warp
 
-    def _localize(self, x: jax.Array, key: jax.Array | None) -> jax.Array:
+    def _localize(
+        self, x: jax.Array, key: jax.Array | None, options: dict[str, object]
+    ) -> jax.Array:
+        check_keywords(self, options)
         try:
             with inside("SpatialTransformer", "localizer"):
-                return call_inner(self.localizer, x, key)
+                return call_inner(self.localizer, x, key, options)
         except ValueError as error:
             if x.ndim == 3:
                 error.add_note(
@@ -146,7 +186,9 @@ class SpatialTransformer(Layer):
                 )
             raise
 
-    def displacement(self, x: ArrayLike, *, key: jax.Array | None = None) -> jax.Array:
+    def displacement(
+        self, x: ArrayLike, *, key: jax.Array | None = None, **options: object
+    ) -> jax.Array:
         """`sampling_grid` minus the identity: the field that regularizers take.
 
         It points from each output pixel to the place where that pixel reads. Its last
@@ -154,7 +196,7 @@ class SpatialTransformer(Layer):
         units of half the input's extent along its axis. In the input's pixels and the
         order of its axes, it is `field[..., ::-1] * np.array(x.shape[1:-1]) / 2`.
         """
-        grid = self._grid(x, key)
+        grid = self._grid(x, key, options)
         return grid - pixel_centres(grid.shape[1:-1]).astype(grid.dtype)[None]
 
     def resample(self, x: ArrayLike, grid: ArrayLike) -> jax.Array:

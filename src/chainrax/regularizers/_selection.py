@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from chainrax._support.leaves import PyTree
+from chainrax._support.masks import as_mask
 from chainrax._support.messages import describe
 from chainrax._support.parameters import key_name, parameter_keys
 from chainrax._support.paths import Keys, Patterns, leaf_names, matching
@@ -84,4 +85,4 @@ def mask(
         >>> optimizer = optax.adamw(1e-3, mask=regularizers.mask)
     """
     flags = selected("mask", model, biases, select, exclude, min_ndim)
-    return jax.tree.unflatten(jax.tree.structure(model), flags)
+    return as_mask(model, flags)

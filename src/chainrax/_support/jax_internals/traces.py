@@ -45,6 +45,21 @@ def is_tracer(leaf: object) -> bool:
     return isinstance(leaf, jax.core.Tracer)
 
 
+def is_argument(leaf: object) -> bool:
+    """Whether `leaf` came into a transform from outside, or is being differentiated."""
+    trace = type(getattr(leaf, "_trace", None)).__name__
+    if trace == "DynamicJaxprTrace":
+        return getattr(leaf, "parent", None) is None
+    return trace in DIFFERENTIATING_TRACES
+
+
+def weakly_typed(array: np.ndarray) -> jax.Array:
+    """`array` with the weak type of a Python number, which no public call gives it."""
+    return jax.lax.convert_element_type_p.bind(
+        jax.device_put(array), new_dtype=array.dtype, weak_type=True, sharding=None
+    )
+
+
 def is_ref(leaf: object) -> bool:
     """Whether `leaf` is a mutable `jax.Ref`, traced or not."""
     return isinstance(leaf, jax.Ref)

@@ -8,6 +8,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from chainrax._support.leaves import Leaf, PyTree, is_array, is_inexact
 from chainrax._support.messages import describe
+from chainrax._support.parameters import is_interpolant
 from chainrax.layers._base.layer_path import current_path, locate
 
 
@@ -66,9 +67,11 @@ def match_inputs(layer: Any, name: str, x: PyTree) -> PyTree:
     """Give the float arrays in `x` the precision of the parameters of any layer.
 
     Integers pass, since they may be indices. Where the parameters differ among
-    themselves, an input that matches none of them takes the widest.
+    themselves, an input that matches none of them takes the widest. An interpolant has
+    no say: its input is a coordinate, which needs more digits than its values do.
     """
-    precisions = {jnp.finfo(dtype).dtype for dtype in float_dtypes(layer)}
+    leaves = [x for x in jax.tree.leaves(layer, is_interpolant) if is_array(x)]
+    precisions = {jnp.finfo(dtype).dtype for dtype in float_dtypes(leaves)}
     if not precisions:
         return x
     widest = max(precisions, key=lambda dtype: (dtype.itemsize, dtype.name))

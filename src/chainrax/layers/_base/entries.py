@@ -1,8 +1,6 @@
 """Letting a function, or another library's module, stand where a layer does."""
 
-import collections
 import inspect
-import operator
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -11,41 +9,39 @@ import jax
 from flax import serialization
 
 from chainrax._support.leaves import Leaf, PyTree, is_array, is_differentiable
-from chainrax._support.parameters import (
-    floats_are_settings,
-    is_frozen,
-    is_instance,
-    is_state,
-    is_variable,
-)
+from chainrax._support.parameters import floats_are_settings, is_instance
 from chainrax._support.paths import Keys
+from chainrax.layers._base.guards import refuse_state
 from chainrax.layers._base.layer import Layer
+from chainrax.layers._base.nodes import is_leaf, map_nodes
 from chainrax.layers._constants.by_name import picklable
 from chainrax.layers._constants.captures import is_function
 from chainrax.layers._constants.foreign import with_comparable_functions
 from chainrax.layers._constants.hashable import as_static
 from chainrax.layers._constants.static_function import unwrap
+from chainrax.layers._constants.watched import refreshed
 
 
 @jax.tree_util.register_static
 class Static:
     """A pytree without leaves that carries a function, or any other constant."""
 
-    def __init__(self, value: Any, where: str) -> None:
-        self.value = as_static(value, where)
+    def __init__(self, value: object, where: str) -> None:
+        self.value = refreshed(as_static(value, where), where)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> PyTree:
         return self.value(*args, **kwargs)
 
     def __eq__(self, other: object) -> bool:
         value = other.value if isinstance(other, Static) else other
+        # 1 equals 1.0 and True, yet each compiles to another program.
         is_alike = type(unwrap(self.value)) is type(unwrap(value))
         return is_alike and bool(self.value == value)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {"value": picklable(self.value)}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         self.value = as_static(state["value"], "an unpickled entry")
 
     def __hash__(self) -> int:
@@ -55,6 +51,7 @@ class Static:
         return getattr(self.value, "__name__", None) or repr(self.value)
 
 
+# Flax's files hold arrays only, so the function comes from the target.
 serialization.register_serialization_state(Static, lambda _: {}, lambda old, _: old)
 
 
@@ -64,15 +61,16 @@ class ForeignModule(Layer):
     Plain `jax.jit` and `jax.grad` refuse such leaves, so they are kept as `Static`.
     """
 
-    module: Any
+    module: PyTree
 
-    def __call__(self, x: PyTree, **options: Any) -> PyTree:
+    def __call__(self, x: PyTree, **options: object) -> PyTree:
         module = self.restored()
         if options.get("key") is None:
             module = _without_dropout(module)
         return module(x, **options)
 
     def __getattr__(self, name: str) -> Any:
+        # `copy` and `pickle` ask for names before the field is there.
         if name.startswith("_") or name == "module":
             raise AttributeError(f"ForeignModule has no attribute {name!r}.")
         return getattr(self.restored(), name)
@@ -81,52 +79,56 @@ class ForeignModule(Layer):
         """The wrapper is no part of a leaf's name."""
         return keys[1:]
 
-    def restored(self) -> Any:
+    def restored(self) -> PyTree:
         """The module as it was given."""
         return jax.tree.map(
             lambda leaf: unwrap(leaf.value) if isinstance(leaf, Static) else leaf,
             self.module,
+            # One of our layers inside it needs its own wrappers.
             is_leaf=lambda node: isinstance(node, Static | Layer),
         )
 
 
-def _without_dropout(module: Any) -> Any:
+def _without_dropout(module: PyTree) -> PyTree:
     """Make Equinox's dropout the identity without a key, as ours is. It would raise."""
 
     def is_dropout(node: object) -> bool:
         return is_instance(node, "equinox.nn", "Dropout")
 
-    def switch_off(node: Any) -> Any:
+    def switch_off(node: object) -> object:
         inference_mode = sys.modules["equinox.nn"].inference_mode
         return inference_mode(node) if is_dropout(node) else node
 
     has_dropout = any(map(is_dropout, jax.tree.leaves(module, is_dropout)))
+    # A module that takes no key has a source of its own, or means to fail.
     if has_dropout and "key" in inspect.signature(module).parameters:
         return jax.tree.map(switch_off, module, is_leaf=is_dropout)
     return module
 
 
-def as_layer(entry: Any, where: str) -> Any:
+def as_layer(entry: object, where: str, *, frozen: bool = False) -> PyTree:
     """Make `entry` a pytree whose leaves are its parameters and nothing else."""
     if isinstance(entry, type) or not callable(entry):
         raise TypeError(
             f"{where} must be a layer or a function, but {_diagnose(entry)}"
         )
-    refuse_untrainable(entry, where)
+    refuse_linen(entry, where)
+    refuse_state(entry, where, frozen=frozen)
     if is_bare(entry):
         return Static(entry, where)
-    entry = with_comparable_functions(entry)
-    leaves, treedef = jax.tree.flatten(entry)
-    kept = [
-        leaf if _stays_a_leaf(entry, leaf) else Static(leaf, where) for leaf in leaves
-    ]
-    if all(map(operator.is_, kept, leaves)):
-        return entry
-    rebuilt = jax.tree.unflatten(treedef, kept)
-    return rebuilt if isinstance(entry, Layer) else ForeignModule(rebuilt)
+    given = with_comparable_functions(entry)
+    rebuilt = map_nodes(
+        lambda leaf: Static(leaf, where),
+        given,
+        lambda node: is_leaf(node) and not _stays_a_leaf(given, node),
+    )
+    # Our layers can call a `Static` in a field. A foreign module may look at its type.
+    is_usable = rebuilt is given or isinstance(given, Layer)
+    return rebuilt if is_usable else ForeignModule(rebuilt)
 
 
-def _stays_a_leaf(entry: Any, leaf: Leaf) -> bool:
+def _stays_a_leaf(entry: object, leaf: Leaf) -> bool:
+    # Our layers mark their constants, so only a function can be a leaf by mistake.
     if isinstance(entry, Layer):
         return not is_function(leaf)
     return is_array(leaf) or (
@@ -134,21 +136,21 @@ def _stays_a_leaf(entry: Any, leaf: Leaf) -> bool:
     )
 
 
-def is_bare(entry: Any) -> bool:
+def is_bare(entry: object) -> bool:
     """Whether `entry` is a function, which JAX would take for a leaf."""
     if isinstance(entry, Layer) or not callable(entry):
         return False
-    return jax.tree_util.all_leaves([entry])
+    return is_leaf(entry)
 
 
-def as_given(layer: Any) -> Any:
+def as_given(layer: PyTree) -> PyTree:
     """Undo `as_layer`."""
     if isinstance(layer, Static):
         return unwrap(layer.value)
     return layer.restored() if isinstance(layer, ForeignModule) else layer
 
 
-def _diagnose(entry: Any) -> str:
+def _diagnose(entry: object) -> str:
     if isinstance(entry, type):
         return f"is the class {entry.__name__}. Make an instance of it."
     if isinstance(entry, list | tuple | Iterator | Mapping):
@@ -157,42 +159,18 @@ def _diagnose(entry: Any) -> str:
     return f"is of type {type(entry).__name__}, which cannot be called."
 
 
-def refuse_untrainable(layer: Any, where: str) -> None:
-    """Refuse a layer that is or holds a module with state, or a bare Linen module."""
-    for keys, node in jax.tree.leaves_with_path(layer, is_leaf=is_state):
-        path = jax.tree_util.keystr(keys)
-        if is_state(node):
-            raise stateful_error(where, layer, f"{type(node).__name__} at {path}")
-        if is_instance(node, "flax.linen", "Module"):
-            raise TypeError(
-                f"{where}{path} is a Flax Linen module, which does not carry its "
-                "parameters as leaves, so they would not be trained. Use "
-                "layers.Linen.init(module, x, key=key), or "
-                "layers.Linen(module, params)."
-            )
+def refuse_linen(layer: PyTree, where: str) -> None:
+    """Refuse a layer that is or holds a bare Linen module."""
 
+    def is_linen(leaf: Leaf) -> bool:
+        return is_instance(leaf, "flax.linen", "Module")
 
-def refuse_ties(layers: PyTree, where: str) -> None:
-    """Refuse an NNX variable that stands twice, unless both places are frozen."""
-    places = collections.defaultdict(list)
-    for keys, node in jax.tree.leaves_with_path(layers, is_leaf=is_variable):
-        if is_variable(node):
-            places[id(node)].append(jax.tree_util.keystr(keys))
-    for node in jax.tree.leaves(layers, lambda x: is_variable(x) or is_frozen(x)):
-        if len(paths := places[id(node)]) > 1:
-            raise ValueError(
-                f"{where}{paths[0]} is tied to {paths[1]}: they are one NNX variable. "
-                "JAX would treat them as two, and the first update would untie them. "
-                "Keep the variable in one attribute of a module that uses it twice, "
-                "or build the outer model with NNX."
-            )
-
-
-def stateful_error(where: str, module: Any, state: str) -> TypeError:
-    """The error for a module whose `state` would have to change."""
-    return TypeError(
-        f"{where}: {type(module).__name__} has state ({state}), which an immutable "
-        "layer cannot update: statistics would never change and random masks would "
-        "repeat. Build the outer model with that library, and put chainrax layers "
-        "inside it. For dropout, layers.Dropout takes a key instead."
-    )
+    # Every call comes here, and spelling out the paths is the slow part.
+    if any(map(is_linen, jax.tree.leaves(layer))):
+        leaves = jax.tree.leaves_with_path(layer)
+        path = next(jax.tree_util.keystr(keys) for keys, x in leaves if is_linen(x))
+        raise TypeError(
+            f"{where}{path} is a Flax Linen module, which does not carry its "
+            "parameters as leaves, so they would not be trained. Use "
+            "layers.Linen.init(module, x, key=key), or layers.Linen(module, params)."
+        )

@@ -1,5 +1,7 @@
 """Calling a layer that is part of another."""
 
+import contextlib
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -9,25 +11,31 @@ from chainrax._support.jax_internals.traces import is_tracer
 from chainrax._support.leaves import Leaf, PyTree, is_array, is_differentiable
 from chainrax._support.messages import describe, name_of
 from chainrax.layers._base.dtypes import float_dtypes, match_inputs
-from chainrax.layers._base.entries import as_given, refuse_untrainable
-from chainrax.layers._base.keys import key_option
+from chainrax.layers._base.entries import as_given, refuse_linen
+from chainrax.layers._base.guards import holding, refuse_state
+from chainrax.layers._base.keywords import keywords_for
 from chainrax.layers._base.layer_path import current_path
 from chainrax.rules import hook, strict
 
 
-def call_inner(layer: Any, x: PyTree, key: jax.Array | None) -> PyTree:
+def call_inner(
+    layer: PyTree, x: PyTree, key: jax.Array | None, keywords: Mapping[str, object]
+) -> PyTree:
     """Call `layer` in its own precision, and name its place in any error."""
-    name, place = name_of(as_given(layer)), current_path()
-    options = key_option(layer, key, f"{name} at {place}")
+    options = keywords_for(layer, key, keywords)
     # A Chain does the rest for each of its own entries.
     if getattr(type(layer), "_only_calls_entries", False):
         return layer(x, **options)
-    refuse_untrainable(layer, f"{name} at {place}")
+    name, place = name_of(as_given(layer)), current_path()
+    where = f"{name} at {place}"
+    refuse_linen(layer, where)
+    states = refuse_state(layer, where)
     try:
         x = match_inputs(layer, name, x)
-        if place.strict:
-            return _call_strictly(layer, f"{name} at {place}", x, options)
-        return layer(x, **options)
+        with holding(states, layer, where) if states else contextlib.nullcontext():
+            if place.strict:
+                return _call_strictly(layer, where, x, options)
+            return layer(x, **options)
     except Exception as error:
         # The innermost layer has the most exact place, and gets here first.
         if not hasattr(error, "layer_place"):

@@ -4,8 +4,9 @@ import copy
 import dataclasses
 import functools
 import inspect
+import types
 from collections.abc import Callable
-from typing import Any, NoReturn, Self, cast, dataclass_transform
+from typing import Any, ClassVar, NoReturn, Self, cast, dataclass_transform
 
 import jax
 from flax import struct
@@ -13,19 +14,26 @@ from flax import struct
 from chainrax._support.leaves import PyTree
 from chainrax._support.messages import describe
 from chainrax._support.parameters import holds_parameters
+from chainrax.layers._base.guards import holding, refuse_ties, traced_state
+from chainrax.layers._base.layer_path import locate
 from chainrax.layers._base.repr import layer_repr
 from chainrax.layers._constants.by_name import picklable
+from chainrax.layers._constants.captures import package_of
 from chainrax.layers._constants.hashable import as_static
 from chainrax.layers._constants.static_function import unwrap
+from chainrax.layers._constants.watched import watch
+
+_JITTED = type(jax.jit(abs))
 
 
 def constant(default: Any = dataclasses.MISSING, *, kw_only: bool = False) -> Any:
     """Mark a field of a `Layer` as configuration.
 
     A constant is part of the tree's structure and not one of its leaves, so it is
-    never traced, trained, regularized, perturbed by the checker or saved. It must be
-    hashable: a number, a string, a tuple or a function. List constants after the
-    fields that have no default, since a type checker takes each for optional.
+    never traced, trained, regularized or perturbed by the checker, and `load` compares
+    it with the saved one. It is a number, a string, a function, an object of settings
+    or a container of those. List constants after the fields that have no default,
+    since a type checker takes each for optional.
 
     Args:
         default: The value when the constructor is given none.
@@ -69,20 +77,56 @@ class Layer(struct.PyTreeNode, eq=False, repr=False):
         Scale(weight=float32[3])  # 3 parameters
     """
 
+    _is_users: ClassVar[bool] = False
+
     def __init_subclass__(cls, **kwargs: Any) -> None:
-        for name in {"__init__", "__post_init__"} & vars(cls).keys():
-            setattr(cls, name, _then_check_constants(vars(cls)[name]))
+        cls._is_users = package_of(cls) != "chainrax"
+        for name, member in list(vars(cls).items()):
+            is_public = name == "__call__" or not name.startswith("_")
+            if name in ("__init__", "__post_init__"):
+                setattr(cls, name, _then_check_fields(member))
+            elif cls._is_users and is_public and _is_method(cls, name):
+                setattr(cls, name, _holding_state(member))
         # The generated __eq__ and __hash__ would look at arrays and break jit(model).
         super().__init_subclass__(**{"eq": False, "repr": False, **kwargs})
         cls.__setattr__ = _refuse_assignment  # type: ignore[assignment]
         _check_definition(cls)
 
     def __post_init__(self) -> None:
-        for name in _constant_names(cast(Any, type(self))):
+        self._fix_constants()
+        if self._is_users:
+            _, others = _field_names(cast(Any, type(self)))
+            refuse_ties(
+                {name: getattr(self, name) for name in others}, type(self).__name__
+            )
+
+    def _fix_constants(self) -> None:
+        kind = type(self)
+        for name in _field_names(cast(Any, kind))[0]:
             value = getattr(self, name)
-            hashable = as_static(value, f"{type(self).__name__}.{name}")
+            if value is None or isinstance(value, str | int | float):
+                continue
+            hashable = as_static(value, f"{kind.__name__}.{name}")
             if hashable is not value:
                 object.__setattr__(self, name, hashable)
+            if not callable(hashable) and (
+                self._is_users or type(hashable) is not tuple
+            ):
+                watch(kind, name, hashable)
+
+    def _call_holding_state(
+        self, method: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any]
+    ) -> Any:
+        where = locate(self)
+        if not (states := traced_state(self, where)):
+            return method(self, *args, **options)
+        with holding(states, self, where):
+            return method(self, *args, **options)
+
+    def _settings(self) -> dict[str, object]:
+        """The constants that decide what it computes, each in one spelling."""
+        names, _ = _field_names(cast(Any, type(self)))
+        return {name: getattr(self, name) for name in names}
 
     def __call__(self, x: PyTree) -> PyTree:
         """Apply the layer."""
@@ -95,7 +139,7 @@ class Layer(struct.PyTreeNode, eq=False, repr=False):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        Layer.__post_init__(self)
+        self._fix_constants()
 
     def __copy__(self) -> Self:
         duplicate = object.__new__(type(self))
@@ -118,8 +162,8 @@ class Layer(struct.PyTreeNode, eq=False, repr=False):
         ]
 
 
-def _then_check_constants(own: Callable[..., None]) -> Callable[..., None]:
-    """A subclass's own constructor must not skip the check of its constants."""
+def _then_check_fields(own: Callable[..., None]) -> Callable[..., None]:
+    """A subclass's own constructor must not skip the check of its fields."""
 
     @functools.wraps(own)
     def construct(self: Layer, /, *args: Any, **kwargs: Any) -> None:
@@ -127,6 +171,23 @@ def _then_check_constants(own: Callable[..., None]) -> Callable[..., None]:
         Layer.__post_init__(self)
 
     return construct
+
+
+def _is_method(cls: type, name: str) -> bool:
+    """A function that is the default of a field is none."""
+    is_function = isinstance(vars(cls)[name], (types.FunctionType, _JITTED))
+    return is_function and name not in inspect.get_annotations(cls)
+
+
+def _holding_state(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Under a transform, a module in a field is a copy, whose updates would be lost."""
+
+    # cloudpickle stores this function with its class, so it names nothing private.
+    @functools.wraps(method)
+    def call(self: Layer, /, *args: Any, **options: Any) -> Any:
+        return self._call_holding_state(method, args, options)
+
+    return call
 
 
 def _refuse_assignment(layer: Layer, name: str, value: Any) -> NoReturn:
@@ -163,6 +224,11 @@ def _is_default(field: dataclasses.Field[Any], value: Any) -> bool:
 
 
 @functools.cache
-def _constant_names(cls: Any) -> tuple[str, ...]:
-    fields = dataclasses.fields(cls)
-    return tuple(f.name for f in fields if not f.metadata.get("pytree_node", True))
+def _field_names(cls: Any) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Those of the constants, and those of the other fields."""
+    is_data = {
+        f.name: f.metadata.get("pytree_node", True) for f in dataclasses.fields(cls)
+    }
+    return tuple(n for n in is_data if not is_data[n]), tuple(
+        filter(is_data.get, is_data)
+    )

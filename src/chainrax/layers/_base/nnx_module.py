@@ -5,10 +5,9 @@ from typing import Any
 import flax
 import jax
 
-from chainrax._support.leaves import Leaf, is_differentiable
-from chainrax._support.parameters import is_variable
+from chainrax._support.leaves import PyTree, is_differentiable
+from chainrax._support.parameters import is_frozen, is_variable
 from chainrax._support.pickles import publish_private
-from chainrax.layers._frozen import frozen_mask
 
 try:
     from flax import nnx
@@ -26,11 +25,17 @@ class NnxLayer(nnx.Module):
     """Holds each trainable array of a layer in a `Param` of its own."""
 
     def __init__(self, layer: Any) -> None:
-        def box(leaf: Leaf, is_frozen: bool) -> Any:
-            is_trained = is_differentiable(leaf) and not is_frozen
-            return nnx.Param(leaf) if is_trained else nnx.Variable(leaf)
+        def box(node: PyTree) -> PyTree:
+            if is_frozen(node):
+                return jax.tree.map(nnx.Variable, node, is_leaf=is_variable)
+            is_param = isinstance(node, nnx.Param) or is_differentiable(node)
+            return nnx.Param(node) if is_param else nnx.Variable(node)
 
-        self.boxed = nnx.data(jax.tree.map(box, layer, frozen_mask(layer)))
+        # The box goes around a variable of the layer's own, since NNX trains by the
+        # outermost one.
+        self.boxed = nnx.data(
+            jax.tree.map(box, layer, is_leaf=lambda x: is_frozen(x) or is_variable(x))
+        )
 
     @property
     def layer(self) -> Any:
@@ -38,6 +43,9 @@ class NnxLayer(nnx.Module):
         return jax.tree.map(
             lambda box: box.get_value(), self.boxed, is_leaf=is_variable
         )
+
+    def _inner_layers(self) -> tuple[PyTree]:
+        return (self.layer,)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.layer(*args, **kwargs)

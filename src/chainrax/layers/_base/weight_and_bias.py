@@ -1,6 +1,6 @@
 """What Dense and Conv share: initialisation, the bias and the activation."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -12,10 +12,10 @@ from jax.typing import DTypeLike
 from chainrax._support.leaves import is_inexact
 from chainrax._support.messages import describe
 from chainrax.layers._base.dtypes import convert, parameter_dtype
-from chainrax.layers._base.keys import check_key
-from chainrax.layers._base.layer_path import locate
+from chainrax.layers._base.keywords import check_key, check_keywords, keywords_for
+from chainrax.layers._base.layer_path import inside, locate
 
-Activation = Callable[[jax.Array], jax.Array]
+Activation = Callable[..., jax.Array]
 
 glorot_uniform = jax.nn.initializers.glorot_uniform()
 
@@ -81,15 +81,21 @@ def checked_weight(layer: Any) -> jax.Array:
     return weight
 
 
-def activate(layer: Any, y: jax.Array) -> jax.Array:
+def activate(
+    layer: Any, y: jax.Array, key: jax.Array | None, options: Mapping[str, object]
+) -> jax.Array:
     """Add the layer's bias along the last axis, and apply its activation."""
     _check_activation(locate(layer), layer.activation)
-    if layer.bias is None:
+    if layer.bias is not None:
+        if callable(layer.bias) or np.shape(layer.bias) != y.shape[-1:]:
+            raise ValueError(
+                f"{locate(layer)}: bias must have shape {y.shape[-1:]} to match the "
+                f"weight, but is {describe(layer.bias)}. Use None for no bias."
+            )
+        bias = convert(layer, layer.bias, y.dtype, "bias")
+        y += jnp.expand_dims(bias, range(y.ndim - 1))
+    if key is None and not options:
         return layer.activation(y)
-    if callable(layer.bias) or np.shape(layer.bias) != y.shape[-1:]:
-        raise ValueError(
-            f"{locate(layer)}: bias must have shape {y.shape[-1:]} to match the "
-            f"weight, but is {describe(layer.bias)}. Use None for no bias."
-        )
-    bias = convert(layer, layer.bias, y.dtype, "bias")
-    return layer.activation(y + jnp.expand_dims(bias, range(y.ndim - 1)))
+    check_keywords(layer, options)
+    with inside(type(layer).__name__, "activation"):
+        return layer.activation(y, **keywords_for(layer.activation, key, options))

@@ -1,5 +1,6 @@
 """Looking inside a function, at everything that it refers to."""
 
+import argparse
 import dis
 import functools
 import inspect
@@ -38,11 +39,12 @@ def find_captured(value: Any, wanted: Callable[[Any], bool]) -> tuple[str, Any] 
         seen[id(item)] = item
         if wanted(item):
             return name, item
-        pending += [(inner or name, part) for inner, part in _parts(item, value)]
+        pending += [(inner or name, part) for inner, part in parts_of(item, value)]
     return None
 
 
-def _parts(item: Any, root: Any) -> Iterator[tuple[str, Any]]:
+def parts_of(item: Any, root: object) -> Iterator[tuple[str, Any]]:
+    """What `item` holds or refers to, on a search that started at `root`."""
     if isinstance(item, Mapping):
         yield from (("", part) for part in item.values())
     elif isinstance(item, _CONTAINERS):
@@ -69,6 +71,13 @@ def is_library(item: Any) -> bool:
         return item is not types.SimpleNamespace
     location = getattr(sys.modules.get(package), "__file__", None) or ""
     return package == "chainrax" or "-packages" in location
+
+
+def is_users_object(value: object) -> bool:
+    """Whether `value` is an instance of a class of the user's, or a namespace."""
+    if isinstance(value, type | types.ModuleType):
+        return False
+    return isinstance(value, argparse.Namespace) or not is_library(type(value))
 
 
 def is_function(value: Any) -> bool:
@@ -107,12 +116,12 @@ def references(function: Any, *, narrow: bool = False) -> Iterator[tuple[str, An
             found = scopes[scope].get(name, _ABSENT)
             # A library that the function imports may be loaded only by its first call.
             if found is not _ABSENT and not (scope == "import" and is_library(found)):
-                yield name, _follow(found, attributes if narrow else ())
+                yield _follow(name, found, attributes if narrow else ())
     elif not isinstance(function, functools.partial | types.MethodType):
         yield "", function.__wrapped__
 
 
-def _follow(value: Any, attributes: Sequence[str]) -> Any:
+def _follow(path: str, value: object, attributes: Sequence[str]) -> tuple[str, object]:
     """Read attributes as far as that runs no property, which might have an effect."""
     for name in attributes:
         if isinstance(value, types.ModuleType):
@@ -123,8 +132,8 @@ def _follow(value: Any, attributes: Sequence[str]) -> Any:
                 found = _ABSENT
         if found is _ABSENT:
             break
-        value = found
-    return os.environ if value is os.getenv else value
+        path, value = f"{path}.{name}", found
+    return path, os.environ if value is os.getenv else value
 
 
 @functools.lru_cache(maxsize=1024)

@@ -9,6 +9,7 @@ from flax import struct
 
 from chainrax.layers._constants.captures import is_function, is_library
 from chainrax.layers._constants.static_function import StaticFunction, comparable
+from chainrax.layers._constants.watched import refreshed
 
 
 def with_comparable_functions(node: Any) -> Any:
@@ -28,9 +29,9 @@ def with_comparable_functions(node: Any) -> Any:
     functions = {
         name: wrapped
         for name, value in getattr(node, "__dict__", {}).items()
-        if _is_users(value) and all(value is not child for child in children)
         if not str(name).startswith("__")
-        and (wrapped := comparable(value)) is not value
+        and (wrapped := _comparable(value, f"{type(node).__name__}.{name}", children))
+        is not value
     }
     if not functions and all(map(operator.is_, parts, children)):
         return node
@@ -38,6 +39,12 @@ def with_comparable_functions(node: Any) -> Any:
     if functions and duplicate is not node:  # A static node comes back as itself.
         vars(duplicate).update(functions)
     return duplicate
+
+
+def _comparable(value: Any, where: str, children: list[object]) -> object:
+    if any(value is child for child in children):
+        return value
+    return comparable(value) if _is_users(value) else refreshed(value, where)
 
 
 def _is_users(value: Any) -> bool:

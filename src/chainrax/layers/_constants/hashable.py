@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import enum
 import weakref
 from typing import Any
 
@@ -10,8 +11,14 @@ import numpy as np
 from flax.core import FrozenDict
 
 from chainrax._support.parameters import holds_parameters
-from chainrax.layers._constants.captures import find_captured, function_name
+from chainrax.layers._constants.captures import (
+    find_captured,
+    function_name,
+    is_users_object,
+)
+from chainrax.layers._constants.fingerprint import compares_by_value
 from chainrax.layers._constants.static_function import StaticFunction, comparable
+from chainrax.layers._constants.watched import plain_objects
 
 # JAX calls the constructor whenever it rebuilds a layer, so each function that needs
 # no wrapper is searched once.
@@ -44,11 +51,21 @@ def as_static(value: Any, where: str) -> Any:
     return static
 
 
-def _detached(value: Any) -> Any:
-    """An equal copy of a mutable value, such as a configuration's dataclass."""
-    if type(value).__hash__ is None:
+def _detached(value: object) -> object:
+    """An equal copy of a mutable value with an `==`, such as a dataclass of settings.
+
+    JAX's caches keep the value, and it would still equal itself after a change.
+    """
+    options = getattr(value, "__dataclass_params__", None)
+    is_immutable = compares_by_value(value) and (
+        not is_users_object(value)
+        or isinstance(value, tuple | enum.Enum)
+        or getattr(options, "frozen", False)
+    )
+    if type(value).__eq__ is not object.__eq__ and not is_immutable:
         with contextlib.suppress(Exception):
-            if (duplicate := copy.deepcopy(value)) == value:
+            watched = {id(part): part for part in plain_objects(value)}
+            if (duplicate := copy.deepcopy(value, watched)) == value:
                 return duplicate
     return value
 

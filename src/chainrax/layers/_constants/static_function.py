@@ -1,6 +1,7 @@
 """Functions as part of a tree's structure: equal when they compute the same."""
 
 import collections
+import enum
 import inspect
 import types
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from chainrax.layers._constants.captures import (
     is_function,
     is_importable,
     is_library,
+    is_users_object,
     references,
 )
 from chainrax.layers._constants.fingerprint import (
@@ -89,8 +91,6 @@ def unwrap(function: Any) -> Any:
 
 
 def _needs_wrapper(value: Any) -> bool:
-    if isinstance(value, tuple):
-        return any(map(_needs_wrapper, value))
     if not callable(value) or isinstance(value, type):
         return False
     if is_importable(value):
@@ -100,7 +100,19 @@ def _needs_wrapper(value: Any) -> bool:
     if (fields := dataclass_fields(value)) is None:
         return not is_library(type(value))
     call = inspect.unwrap(type(value).__call__)
-    return _needs_wrapper(tuple(fields.values())) or _may_read_settings(call)
+    return any(map(_may_change, fields.values())) or _may_read_settings(call)
+
+
+def _may_change(field: object) -> bool:
+    """Whether a field of an immutable callable can change behind its back."""
+    if isinstance(field, tuple):
+        return any(map(_may_change, field))
+    if callable(field) or not is_users_object(field):
+        return _needs_wrapper(field)
+    fields = dataclass_fields(field) if compares_by_value(field) else None
+    return not isinstance(field, enum.Enum) and (
+        fields is None or _may_change(tuple(fields.values()))
+    )
 
 
 def _may_read_settings(function: Any) -> bool:

@@ -92,6 +92,21 @@ class Window(NamedTuple):
         return tuple(first + (n - 1) * s + 1 for first, n, s in axes)
 
 
+def one_spelling(padding: Padding, **sizes: Sizes) -> dict[str, object]:
+    """A layer's options, with 2 for `(2, 2)` and 0 for `"valid"`."""
+
+    def shortest(value: object) -> object:
+        if not isinstance(value, tuple):
+            return value
+        items = tuple(map(shortest, value))
+        is_uniform = len(set(items)) == 1 and not isinstance(items[0], tuple)
+        return items[0] if is_uniform else items
+
+    if isinstance(padding, str):
+        padding = 0 if padding.lower() == "valid" else padding.lower()
+    return {name: shortest(x) for name, x in (sizes | {"padding": padding}).items()}
+
+
 def window_options(
     where: str,
     spatial: tuple[int, ...],

@@ -1,0 +1,162 @@
+"""Refusing what JAX would lose when it takes a model apart: state, and ties."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Any, NamedTuple, NoReturn
+
+import jax
+
+from chainrax._support.jax_internals.traces import is_argument, is_tracer
+from chainrax._support.leaves import PyTree, is_array, is_inexact
+from chainrax._support.parameters import is_frozen, is_instance, is_state, is_variable
+from chainrax.layers._base.nodes import children
+
+# The attributes that NNX's `eval()` turns on and its `train()` turns off.
+_EVALUATION_FLAGS = ("use_running_average", "deterministic")
+
+
+class _State(NamedTuple):
+    """A piece of state. `is_training` is None if no module around it has modes."""
+
+    path: str
+    node: Any
+    is_frozen: bool
+    is_training: bool | None
+
+    def __str__(self) -> str:
+        return f"{type(self.node).__name__} at {self.path}"
+
+
+def _find_state(layer: PyTree) -> list[_State]:
+    # Every call of a layer comes here, and hardly any has state.
+    if "flax.nnx" not in sys.modules and "equinox" not in sys.modules:
+        return []
+    if not any(map(is_state, jax.tree.leaves(layer, is_state))):
+        return []
+    return list(_states(_State("", layer, False, None)))
+
+
+def _states(outer: _State) -> Iterator[_State]:
+    path, node, frozen, is_training = outer
+    if is_state(node):
+        yield outer
+        return
+    if is_instance(node, "flax.nnx", "Module"):
+        flags = [vars(node).get(name) for name in _EVALUATION_FLAGS]
+        if flags := [flag for flag in flags if isinstance(flag, bool)]:
+            is_training = not all(flags)
+    frozen = frozen or is_frozen(node)
+    for step, child in children(node):
+        yield from _states(_State(path + step, child, frozen, is_training))
+
+
+def refuse_state(layer: PyTree, where: str, *, frozen: bool = False) -> list[_State]:
+    """Refuse state, unless it is in evaluation mode or frozen. Return what is left."""
+    found = _find_state(layer)
+    for state in found:
+        may_change = state.is_training is None and not (frozen or state.is_frozen)
+        if state.is_training or may_change or not is_variable(state.node):
+            raise stateful_error(where, layer, str(state))
+    return found
+
+
+def traced_state(layer: PyTree, where: str) -> list[_State]:
+    """The NNX state that a transform has copied, so that its updates would be lost.
+
+    Outside transforms a user's layer updates the very module that it was given, and
+    Equinox's state is passed in and out by hand.
+    """
+    found = [
+        state
+        for state in _find_state(layer)
+        if is_variable(state.node) and any(map(is_tracer, jax.tree.leaves(state.node)))
+    ]
+    for state in found:
+        if state.is_training:
+            raise stateful_error(where, layer, str(state))
+    return found
+
+
+@contextlib.contextmanager
+def holding(states: list[_State], layer: PyTree, where: str) -> Iterator[None]:
+    """Refuse a call that changes `states`, or that would have them trained."""
+    for state in states:
+        if not state.is_frozen:
+            _refuse_gradient(state, layer, where)
+    before = [state.node.get_raw_value() for state in states]
+    yield
+    changed = [
+        (state, value)
+        for state, value in zip(states, before, strict=True)
+        if state.node.get_raw_value() is not value
+    ]
+    for state, value in changed:
+        state.node.set_raw_value(value)
+    if changed:
+        raise stateful_error(where, layer, str(changed[0][0]))
+
+
+def _refuse_gradient(state: _State, layer: PyTree, where: str) -> None:
+    """Only a rule can tell, since a `jit` around the call hides a `grad` around it."""
+    tracers = [x for x in jax.tree.leaves(state.node) if is_tracer(x) and is_inexact(x)]
+    message = (
+        f"{where}: {type(layer).__name__} has state ({state}), which would get a "
+        "gradient and be trained like a parameter. Wrap its module in layers.freeze."
+    )
+
+    def refuse(*_: object) -> NoReturn:
+        raise TypeError(message)
+
+    if tracers:
+        tripwire = jax.custom_jvp(lambda x: x)
+        tripwire.defjvp(refuse)
+        tripwire(tracers)
+
+
+def stateful_error(where: str, module: object, state: str) -> TypeError:
+    """The error for a module whose `state` would have to change."""
+    return TypeError(
+        f"{where}: {type(module).__name__} has state ({state}), which an immutable "
+        "layer cannot update: statistics would never change and random masks would "
+        "repeat. Build the outer model with that library, and put chainrax layers "
+        "inside it. To hold an NNX module still, call its eval() and wrap it in "
+        "layers.freeze. For dropout, layers.Dropout takes a key instead."
+    )
+
+
+def refuse_ties(parts: dict[str, PyTree], owner: str) -> None:
+    """Refuse a layer or an NNX variable that stands twice among some named parts."""
+    leaves = jax.tree.leaves(parts)
+    # JAX comes here whenever it rebuilds a layer. A tie shows as a repeated leaf.
+    if len(set(map(id, leaves))) == len(leaves):
+        return
+    first: dict[int, tuple[str, bool]] = {}
+    for name, part in parts.items():
+        for path, node, frozen in _shareable(name, part, False):
+            other, other_frozen = first.setdefault(id(node), (path, frozen))
+            if other != path and not (frozen and other_frozen):
+                kind = "NNX variable" if is_variable(node) else type(node).__name__
+                raise ValueError(
+                    f"{owner}: {other} is tied to {path}: they are one {kind}. JAX "
+                    "would treat them as two, and the first update would untie them. "
+                    "To share it, keep it in one field of a layer that uses it twice. "
+                    "For two that start alike, use copy.deepcopy."
+                )
+
+
+def _shareable(path: str, node: Any, frozen: bool) -> Iterator[tuple[str, Any, bool]]:
+    """The nodes whose identity means that their parameters are shared.
+
+    One array in two layers does not: two biases may well start from the same zeros.
+    Nor does a frozen layer beside its trained self, as a teacher is beside its student.
+    """
+    frozen = frozen or is_frozen(node)
+    is_layer = callable(node) and not is_instance(node, "flax.nnx", "Module")
+    if is_variable(node) or (is_layer and not frozen):
+        floats = [x for x in jax.tree.leaves(node) if is_array(x) and is_inexact(x)]
+        # A model put together inside a loss adds up the gradients of both places.
+        if not all(map(is_argument, floats)):
+            yield path, node, frozen
+    for step, child in children(node):
+        yield from _shareable(path + step, child, frozen)

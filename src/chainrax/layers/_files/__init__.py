@@ -1,0 +1,1 @@
+"""What `save` writes and `load` checks."""
