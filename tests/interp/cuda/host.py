@@ -36,11 +36,11 @@ def build(text, *flags):
     """A shared library, with the sanitizers if `make sanitize` has loaded them."""
     if "asan" in os.environ.get("LD_PRELOAD", ""):
         flags += SANITIZERS, "-fno-sanitize-recover=all"
+    else:  # Linking the standard libraries would take as long as compiling a kernel.
+        flags += "-nodefaultlibs", "-fno-exceptions"
     handle, path = tempfile.mkstemp(".so", dir=folder().name)
     os.close(handle)
     command = [os.getenv("CXX", "c++"), "-std=c++17", "-shared", "-fPIC", "-pipe"]
-    # Linking the standard libraries would take as long as compiling a kernel.
-    command += ["-nodefaultlibs", "-fno-exceptions", "-fno-gnu-unique"]
     subprocess.run(
         [*command, *flags, "-xc++", "-", "-o", path],
         input=text.encode(),

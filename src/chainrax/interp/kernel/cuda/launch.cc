@@ -4,7 +4,6 @@
 #include <dlfcn.h>
 
 #include <cstdint>
-#include <functional>
 #include <map>
 #include <mutex>
 #include <string>
@@ -29,12 +28,16 @@ struct Driver {
   std::string obstacle = "the NVIDIA driver has not been opened";
 };
 
-// Neither is ever destroyed, because XLA's threads may outlive the static objects.
-Driver& driver = *new Driver;
 struct Loaded {
-  std::mutex mutex;
-  std::map<std::string, CUkernel, std::less<>> kernels;
-}& loaded = *new Loaded;
+  // The driver may read this as late as the kernel's first use on each card.
+  std::vector<uint8_t> code;
+  CUkernel kernel = nullptr;
+};
+
+// None of these is ever destroyed, because XLA's threads may outlive static objects.
+Driver& driver = *new Driver;
+auto& by_digest = *new std::map<std::string, Loaded>;
+std::mutex& by_digest_mutex = *new std::mutex;
 
 Driver OpenDriver(const char* path) {
   Driver opened;
@@ -70,19 +73,17 @@ ffi::Error Failure(const std::string& function, CUresult result) {
 // A library belongs to no context, so one serves every card until the process ends.
 ffi::Error FindKernel(std::string_view digest, Bytes code, CUkernel& kernel) {
   if (!driver.obstacle.empty()) return Refusal(driver.obstacle);
-  const std::lock_guard lock(loaded.mutex);
-  if (const auto known = loaded.kernels.find(digest); known != loaded.kernels.end()) {
-    kernel = known->second;
-    return ffi::Error::Success();
+  const std::lock_guard lock(by_digest_mutex);
+  Loaded& loaded = by_digest[std::string(digest)];
+  if (!loaded.kernel) {
+    loaded.code.assign(code.begin(), code.end());
+    CUlibrary library;
+    CALL(cuLibraryLoadData, &library, loaded.code.data(), nullptr, nullptr, 0, nullptr,
+         nullptr, 0);
+    CALL(cuLibraryGetKernel, &kernel, library, "run");
+    loaded.kernel = kernel;
   }
-  // The driver reads an ELF file in place, and XLA does not align an attribute for
-  // that.
-  const std::vector<uint8_t> aligned(code.begin(), code.end());
-  CUlibrary library;
-  CALL(cuLibraryLoadData, &library, aligned.data(), nullptr, nullptr, 0, nullptr,
-       nullptr, 0);
-  CALL(cuLibraryGetKernel, &kernel, library, "run");
-  loaded.kernels.emplace(digest, kernel);
+  kernel = loaded.kernel;
   return ffi::Error::Success();
 }
 

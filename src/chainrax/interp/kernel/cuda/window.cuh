@@ -72,6 +72,8 @@ struct Window {
 template <int K>
 DEVICE void Weigh(const Place& place, Window& window) {
   constexpr Axis a = kAxes[K];
+  // Between the knots, a weight of zero is only one that was rounded.
+  const bool is_between = a.width > 2 && 2 * place.t != floor(2 * place.t);
   Real chain = 1;
   CHAINRAX_UNROLL
   for (int order = 0; order <= a.highest_order; ++order, chain *= place.sign) {
@@ -85,7 +87,7 @@ DEVICE void Weigh(const Place& place, Window& window) {
       }
       w = order ? w * chain : a.is_convex ? max(w, Real(0)) : w;
       window.weight[order][tap] = w;
-      window.counts[order] |= unsigned(w != 0) << tap;
+      window.counts[order] |= unsigned(w != 0 || (is_between && chain != 0)) << tap;
     }
   }
   CHAINRAX_UNROLL
@@ -105,7 +107,7 @@ DEVICE void Fold(const Edge& edge, Window& window) {
     CHAINRAX_UNROLL
     for (int tap = 0; tap < a.width; ++tap) {
       const Real w = window.weight[order][tap];
-      if (w != 0) counts |= edge.feeds[tap];
+      if (window.counts[order] >> tap & 1) counts |= edge.feeds[tap];
       CHAINRAX_UNROLL
       for (int k = 0; k < a.width; ++k) folded[k] += w * edge.factor[tap][k];
     }
