@@ -1,7 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-KERNEL := CMakeLists.txt $(wildcard src/chainrax/interp/kernel/*.cc src/chainrax/interp/kernel/*.h)
+KERNEL := CMakeLists.txt $(wildcard $(addprefix src/chainrax/interp/kernel/, \
+  *.cc *.h cuda/CMakeLists.txt cuda/*.cc cuda/*.h))
 
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 H100 := $(VENV)-h100
@@ -27,7 +28,8 @@ lint: $(VENV)/chainrax.done $(VENV)/lint.done
 	$(BIN)/ruff format --check .
 	$(BIN)/ruff check .
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror $(filter-out CMakeLists.txt,$(KERNEL))
+	$(BIN)/clang-format --dry-run --Werror $(filter-out %CMakeLists.txt,$(KERNEL)) \
+	  src/chainrax/interp/kernel/cuda/*.cuh tests/interp/cuda/*.cc tests/interp/cuda/*.h
 
 docs: $(VENV)/docs.done
 	$(BIN)/mkdocs build --strict
@@ -50,9 +52,13 @@ sanitize: $(VENV)/chainrax.done $(VENV)/test.done
 	  CHAINRAX_KERNEL=$(abspath build/sanitize/libchainrax.so) \
 	  $(BIN)/pytest -q --capture=sys tests/interp/test_kernel.py -k "not unsuitable"
 
-# With NVIDIA's plugin JAX looks for a card at each start, so it gets its own environment.
-h100:
-	$(MAKE) VENV=$(H100) $(H100)/core.done $(H100)/h100.done
+# With NVIDIA's plugin JAX looks for a card at each start, so it gets its own environment,
+# which borrows all else from the first.
+h100: $(VENV)/chainrax.done $(VENV)/test.done
+	$(MAKE) VENV=$(H100) $(H100)/h100.done
+	echo "import site; site.addsitedir('$$(echo $(abspath $(VENV))/lib/*/site-packages)')" \
+	  > $$(echo $(H100)/lib/*/site-packages)/borrowed.pth
+	JAX_PLATFORMS=cpu $(H100)/bin/python -m pytest -q tests/interp/cuda/with_toolkit.py
 	$(H100)/bin/python -m benchmarks.h100 $(ARGS)
 
 # Needs Linux. The wheel asks for the glibc of the machine that builds it.

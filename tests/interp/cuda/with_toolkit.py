@@ -1,18 +1,23 @@
 """Tests that need NVRTC and cuda.h, but no card. Only `make h100` names this file."""
 
+import functools
 import importlib
 import os
 import re
 import subprocess
 
 import jax
+import numpy as np
 import pytest
 
+from benchmarks import h100
+from chainrax import interp
 from chainrax.interp import BSpline
-from chainrax.interp._backends.cuda import nvrtc, source
+from chainrax.interp._backends.cuda import launcher, nvrtc, source
 from chainrax.interp._bspline import make_axis
 from chainrax.interp._core.plan import Plan
 from chainrax.interp._core.task import Operands, Task
+from tests.operations import derivatives
 
 DECLARATIONS = """
 #include <cuda.h>
@@ -107,3 +112,44 @@ def test_a_kernel_stays_in_registers(row, capability):
 def test_a_card_that_nvrtc_does_not_know_is_named():
     with pytest.raises(RuntimeError, match=r'for sm_12\. Use backend="auto"'):
         nvrtc.compile_for("1.2", "")
+
+
+def warp(x):
+    return interp.sample(x, 3 + 2 * x, 3, backend="native")
+
+
+def splat(x):
+    return interp.splat(x, 3 + 2 * x[:1], (5, 7), backend="native")
+
+
+@pytest.mark.parametrize(
+    ("operation", "dtype", "count"), [(warp, "float32", 4), (splat, "float64", 1)]
+)
+def test_a_whole_program_compiles_for_h100s(operation, dtype, count):
+    with jax.enable_x64(dtype == "float64"):
+        program = h100.compiled(
+            derivatives(operation), (8, 6, 6, 2), dtype=dtype, count=count
+        )
+    text = program.as_text()
+    assert f'custom_call_target="{launcher.TARGET}"' in text
+    assert not re.search(r" (gather|scatter|all-gather[-\w]*)\(", text)
+
+
+def test_a_cubic_and_its_gradients_need_no_scratch():
+    def gradients(images, coords, cotangent):
+        sample = functools.partial(
+            interp.sample, degree=3, prefilter=False, backend="native"
+        )
+        y, pullback = jax.vjp(sample, images, coords)
+        return y, *pullback(cotangent)
+
+    images, coords = (16, 224, 224, 3), (16, 224, 224, 2)
+    assert (
+        h100.cost(h100.compiled(gradients, images, coords, images))["scratch_mb"] < 0.01
+    )
+
+
+def test_a_program_for_no_card_is_refused():
+    traced = jax.jit(warp).trace(np.ones((1, 6, 6, 2), np.float32))
+    with pytest.raises(ValueError, match="JAX finds no NVIDIA GPU"):
+        traced.lower(lowering_platforms=("cuda",))
