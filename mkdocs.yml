@@ -25,6 +25,7 @@ nav:
   - checker.md
   - explain.md
   - interpolation.md
+  - gpu.md
   - layers.md
   - regularizers.md
   - ecosystem.md
