@@ -64,7 +64,8 @@ def _encode(axis: Axis, dtype: DTypeLike) -> tuple[float, ...]:
     numbers: list[float] = [axis.size, axis.width, axis.lead, *axis.anchors]
     numbers += [first, last, _EXTRAPOLATIONS.index(axis.extrapolate)]
     numbers += [get_args(NotFinite).index(axis.not_finite)]
-    numbers += [axis.tie == "even", axis.tie == "level_ends", wraps, axis.is_convex]
+    numbers += [axis.tie == "even", axis.tie == "level_ends", axis.last_from_left]
+    numbers += [wraps, axis.is_convex]
     numbers += [*axis.ruler(dtype), len(ghosts), len(table)]
     for index in ghosts:
         sources = coefficient(axis.ends, axis.size, index)

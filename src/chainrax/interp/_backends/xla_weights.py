@@ -82,6 +82,8 @@ def _place(axis: Axis, given: jax.Array) -> Located:
         whole = jnp.where(x - whole >= 0.5, whole + 1, whole)  # x + 0.5 is not exact.
     index = whole.astype(jnp.int32) + origin
     anchor = jnp.clip(index, *axis.anchors)
+    if axis.last_from_left:
+        anchor -= ((index == axis.size - 1) & (x == whole)).astype(jnp.int32)
     t = (x - whole) + (index - anchor).astype(x.dtype)
     return Located(anchor, t, sign, filled | is_nan, is_nan)
 

@@ -63,8 +63,8 @@ class Decoded {
   void ReadAxis(Axis<T>& a) {
     int ghosts;
     Read(a.column, a.size, a.width, a.lead, a.low, a.high, a.first_inner, a.last_inner);
-    Read(a.extrapolation, a.not_finite, a.rounds_to_even, a.level_ends, a.wraps,
-         a.is_convex);
+    Read(a.extrapolation, a.not_finite, a.rounds_to_even, a.level_ends,
+         a.last_from_left, a.wraps, a.is_convex);
     Read(a.shift, a.scale, a.offset, a.origin, a.lower, a.upper, a.length);
     Read(ghosts, a.pieces);
     a.span = std::min(a.width, a.size);

@@ -182,21 +182,29 @@ CHAINRAX_OUTLINE void ScatterFew(const Window window, const Block<T>& __restrict
 
   const Column<T>*by_plane = block.Weights(term, kPlane),
         *by_row = block.Weights(term, kRow);
-  const auto add = [&](auto zeros, int64_t p, const Part part) CHAINRAX_LAMBDA {
-    using Row = decltype(zeros);
-    const Row row = Row::At(rows[p]);
-    T* const corner = sums + block.offset[p];
-    for (int z = part.first_plane; z < (IsVolume ? part.end_plane : 1); ++z) {
-      const Row share = IsVolume ? row * by_plane[z][p] : row;
-      for (int y = part.first_row; y < part.end_row; ++y) {
-        T* const target = corner + z * window.plane_stride + y * window.row_stride;
-        (Row::At(target) + share * by_row[y][p]).Write(target);
-      }
-    }
+  // Adds point p's row to `plane`, with the weight of row y.
+  const auto add_row = [&](auto row, int64_t p, int y, T* plane) CHAINRAX_LAMBDA {
+    T* const target = plane + y * window.row_stride;
+    (decltype(row)::At(target) + row * by_row[y][p]).Write(target);
+  };
+  const auto add_square = [&](auto row, int64_t p, int z) CHAINRAX_LAMBDA {
+    T* const plane = sums + block.offset[p] + z * window.plane_stride;
+    const auto share = IsVolume ? row * by_plane[z][p] : row;
+    CHAINRAX_UNROLL
+    for (int y = 0; y < W; ++y) add_row(share, p, y, plane);
   };
   const auto add_all = [&](auto zeros) CHAINRAX_LAMBDA {
+    CHAINRAX_ROLLED
     for (int first = 0; first < kStride; ++first) {
-      for (int64_t p = first; p < count; p += kStride) add(zeros, p, {0, W, 0, W});
+      for (int64_t p = first; p < count; p += kStride) {
+        const auto row = decltype(zeros)::At(rows[p]);
+        if constexpr (IsVolume && W > 4) {
+          CHAINRAX_ROLLED
+          for (int z = 0; z < W; ++z) add_square(row, p, z);
+        } else {
+          for (int z = 0; z < (IsVolume ? W : 1); ++z) add_square(row, p, z);
+        }
+      }
     }
   };
   const int* starts = block.places[band.axis].start;
@@ -213,10 +221,18 @@ CHAINRAX_OUTLINE void ScatterFew(const Window window, const Block<T>& __restrict
   for (int visit = 0; visit < count; ++visit) {
     const int64_t p = visits[visit];
     const Part part = band.Of(window, starts[p]);
-    if (part.end_row - part.first_row == W) {
-      add(exact, p, {IsVolume ? part.first_plane : 0, part.end_plane, 0, W});
-    } else {
-      add(exact, p, part);
+    const auto row = decltype(exact)::At(rows[p]);
+    CHAINRAX_ROLLED
+    for (int z = IsVolume ? part.first_plane : 0; z < (IsVolume ? part.end_plane : 1);
+         ++z) {
+      if (part.end_row - part.first_row == W) {
+        add_square(row, p, z);
+        continue;
+      }
+      T* const plane = sums + block.offset[p] + z * window.plane_stride;
+      const auto share = IsVolume ? row * by_plane[z][p] : row;
+      CHAINRAX_ROLLED
+      for (int y = part.first_row; y < part.end_row; ++y) add_row(share, p, y, plane);
     }
   }
 }

@@ -19,6 +19,16 @@ CHAINRAX_INLINE Floats Unless(Ints mask, Floats value) {
   return Floats(~mask & Ints(value));
 }
 
+// Quicker than `LookUp`, for a table of eight that repeats after four.
+CHAINRAX_INLINE Floats LookUpFour(const float* table, Ints index) {
+  return _mm256_permutevar_ps(Load(table), __m256i(index));
+}
+
+// NaN becomes `low`.
+CHAINRAX_INLINE Floats Between(Floats x, Floats low, Floats high) {
+  return _mm256_min_ps(_mm256_max_ps(x, low), high);
+}
+
 // Asks for the next block's rows of K floats, since a block reads them in a burst.
 template <int K>
 CHAINRAX_INLINE void PrefetchRows(const float* rows, int64_t p) {
@@ -50,9 +60,8 @@ CHAINRAX_INLINE void Weigh(const Axis<float>& axis, Floats t, Floats sign, Float
       CHAINRAX_UNROLL
       for (int k = W - 2; k >= order; --k) series[k] += series[k + 1] * t;
       if (order > 1) scale *= sign * float(order);
-      Store(weights[order][tap] + p, order   ? series[order] * scale
-                                     : W > 2 ? Max(series[0], least)
-                                             : series[0]);
+      Store(weights[order][tap] + p,
+            order ? series[order] * scale : Max(series[0], least));
     }
   }
 }
@@ -69,7 +78,9 @@ CHAINRAX_OUTLINE void WeighAxis(const Axis<float>& __restrict axis, int padded,
       const Floats sign = Orders > 1 ? Load(places.sign + p) : Floats{};
       Weigh<W, Orders>(axis, Load(places.t + p), sign, least, pick, weights, p);
     };
-    if (Any(piece)) {
+    if (W <= 4 && axis.pieces <= 4 && Any(piece)) {
+      weigh([&](const float* row) CHAINRAX_LAMBDA { return LookUpFour(row, piece); });
+    } else if (Any(piece)) {
       weigh([&](const float* row) CHAINRAX_LAMBDA { return LookUp(row, piece); });
     } else {
       weigh([](const float* row) CHAINRAX_LAMBDA { return Broadcast<Floats>(*row); });
@@ -109,7 +120,7 @@ bool Place(const Loops& __restrict loops, const float* coords,
     for (int k = 0; k < Rank; ++k) {
       const Ruler& ruler = loops.rulers[k];
       const Floats given = (point[k] + ruler.shift) * ruler.scale + ruler.offset;
-      const Floats x = Min(Max(given, ruler.lower), ruler.upper);
+      const Floats x = Between(given, ruler.lower, ruler.upper);
       poison += given * 0;
       is_outside |= x != given;
       Floats anchor = _mm256_floor_ps(x);
@@ -118,7 +129,7 @@ bool Place(const Loops& __restrict loops, const float* coords,
       } else if (W % 2) {
         anchor += Unless(x - anchor < 0.5f, Broadcast<Floats>(1.f));
       }
-      anchor = Min(Max(anchor, ruler.low), ruler.high);
+      anchor = Between(anchor, ruler.low, ruler.high);
       const Ints first = Convert<Ints>(anchor) + ruler.to_start;
       const Ints start = Min(Max(first, Ints{}), ruler.last_start);
       Ints piece = first - start;
@@ -134,10 +145,7 @@ bool Place(const Loops& __restrict loops, const float* coords,
         Store(places[k].piece + p, piece);
         if (Orders > 1) Store(places[k].sign + p, sign);
       } else {
-        const auto pick = [&](const float* row) CHAINRAX_LAMBDA {
-          return _mm256_permutevar_ps(Load(row), __m256i(piece));
-        };
-        Weigh<W, Orders>(axes[k], x - anchor, sign, Floats{}, pick, weights[k], p);
+        Store(weights[k][0][0] + p, LookUpFour(axes[k].table[0][0][0], piece));
       }
     }
     any_outside |= is_outside;
@@ -154,6 +162,65 @@ bool Place(const Loops& __restrict loops, const float* coords,
     }
   }
   return true;
+}
+
+// As `Place`, at degree 1. A window at an end needs no table there: the spline goes on
+// straight, is level, or `Fades` to zero.
+template <int Rank, int Orders, bool Fades>
+bool PlaceLinear(const Loops& __restrict loops, const float* coords,
+                 Block<float>& __restrict block) {
+  const int extrapolation = loops.plan->axes[kTap].extrapolation, padded = block.padded;
+  const auto weights = block.weights + (kAxes - kPlane - Rank);
+  float copy[kBlock * Rank];
+  if (block.count < padded)
+    coords = Padded(coords, block.count * Rank, padded * Rank, copy);
+  const auto filled = Broadcast<Ints>(extrapolation == kFill ? kFilled : 0);
+  Ints any_outside = {};
+  Floats poison = {};
+  for (int64_t p = 0; p < padded; p += kPoints) {
+    PrefetchRows<Rank>(coords, p);
+    Floats point[Rank];
+    ReadRows<Rank>(coords + p * Rank, point);
+    Reorder(loops, point);
+    Ints offset = {}, is_outside = {};
+    CHAINRAX_UNROLL
+    for (int k = 0; k < Rank; ++k) {
+      const Ruler& ruler = loops.rulers[k];
+      const Floats given = (point[k] + ruler.shift) * ruler.scale + ruler.offset;
+      const Floats inside = Between(given, ruler.lower, ruler.upper);
+      const Floats x = Fades ? inside : Between(given, ruler.first, ruler.last);
+      poison += given * 0;
+      is_outside |= inside != given;
+      const Floats anchor = Between(_mm256_floor_ps(x), ruler.low, ruler.high);
+      const Ints start = Convert<Ints>(anchor) + ruler.to_start;
+      offset += start * ruler.stride;
+      if (k == 0) Store(block.places[kAxes - Rank].start + p, start);
+
+      const Floats t = x - anchor;
+      const Floats left = 1 - t, zero = {};
+      Store(weights[k][0][0] + p, Fades ? Between(left, zero, 1 + t) : left);
+      Store(weights[k][0][1] + p, Fades ? Between(t, zero, 1 + left) : t);
+      if (Orders == 1) continue;
+      const Floats sign = Unless(
+          (given <= ruler.level_below) | (given >= ruler.level_above), ruler.scale);
+      if (Fades) {
+        // By the cell that t is in: 0, 1, 2 or -1.
+        const Ints cell = Convert<Ints>(Floats(_mm256_floor_ps(x)) - anchor);
+        static constexpr float lefts[] = {-1, 0, 0, 1, -1, 0, 0, 1},
+                               rights[] = {1, -1, 0, 0, 1, -1, 0, 0};
+        Store(weights[k][1][0] + p, sign * LookUpFour(lefts, cell));
+        Store(weights[k][1][1] + p, sign * LookUpFour(rights, cell));
+      } else {
+        Store(weights[k][1][0] + p, -sign);
+        Store(weights[k][1][1] + p, sign);
+      }
+    }
+    any_outside |= is_outside;
+    Store(block.offset + p, offset);
+    Store(block.state + p, is_outside & filled);
+  }
+  block.states = Any(any_outside & filled) * kFilled;
+  return !Any(poison != poison) && !(extrapolation > kFlat && Any(any_outside));
 }
 
 template <int Rank>
@@ -174,7 +241,7 @@ bool Misses(const Loops& loops, const float* coords, int count, const Band& band
     ReadRows<Rank>(coords + p * Rank, point);
     Reorder(loops, point);
     const Floats given = (point[0] + ruler.shift) * ruler.scale + ruler.offset;
-    const Floats x = Min(Max(given, ruler.lower), ruler.upper);
+    const Floats x = Between(given, ruler.lower, ruler.upper);
     if (Any(~((x < before) | (x > after)) | (given - given != 0))) return false;
   }
   return true;
@@ -236,7 +303,7 @@ CHAINRAX_INLINE void AddStrips(const Window& window, const Weights& weights, int
       }
     }
   };
-#pragma GCC unroll 1
+  CHAINRAX_ROLLED
   for (int z = 0; z < (Rank == 3 ? W : 1); ++z) add_plane(z);
   CHAINRAX_UNROLL
   for (int n = 0; n < N; ++n) {
@@ -311,7 +378,7 @@ void ReadFew(const Loops& __restrict loops, const Block<float>& __restrict block
 template <int Rank, int W, bool Slopes, int N>
 CHAINRAX_INLINE void AddChannels(const Window& window, const Weights& weights,
                                  int64_t p, const float* corner, Floats (&found)[N]) {
-#pragma GCC unroll 1
+  CHAINRAX_ROLLED
   for (int z = 0; z < (Rank == 3 ? W : 1); ++z) {
     CHAINRAX_UNROLL
     for (int y = 0; y < kRows<Rank, W>; ++y) {
@@ -380,7 +447,8 @@ void ReadMany(const Loops& __restrict loops, const Block<float>& __restrict bloc
 // As for `ReadMany`. Where vectors overlap, the later one adds zeros.
 template <int Rank, int W>
 void ScatterMany(const Loops& __restrict loops, const Block<float>& __restrict block,
-                 const float* __restrict values, float* __restrict sums) {
+                 const Column<float>*, const float* __restrict values,
+                 float* __restrict sums) {
   const Window window(*loops.plan);
   const Weights weights(block);
   const int64_t channels = window.channels;
@@ -395,7 +463,7 @@ void ScatterMany(const Loops& __restrict loops, const Block<float>& __restrict b
       Floats shares[W];
       CHAINRAX_UNROLL
       for (int x = 0; x < W; ++x) shares[x] = value * weights.taps[0][x][p];
-#pragma GCC unroll 1
+      CHAINRAX_ROLLED
       for (int z = 0; z < (Rank == 3 ? W : 1); ++z) {
         CHAINRAX_UNROLL
         for (int y = 0; y < kRows<Rank, W>; ++y) {
@@ -408,6 +476,53 @@ void ScatterMany(const Loops& __restrict loops, const Block<float>& __restrict b
           }
         }
       }
+    }
+  }
+}
+
+// One channel at degree 1, where a plane of a window is one strip of two halves.
+template <int Rank>
+void ScatterCorners(const Loops& __restrict loops, const Block<float>& __restrict block,
+                    const Column<float>* values, const float*, float* __restrict sums) {
+  const Window window(*loops.plan);
+  const Weights weights(block);
+  const int padded = block.padded;
+  alignas(64) float corners[Rank - 1][kBlock][4];
+  for (int64_t p = 0; p < padded; p += kPoints) {
+    __builtin_prefetch(sums + window.ahead + block.offset[p]);
+    const Floats value = Unless(block.IsFilled(p), Load(values[0] + p));
+    CHAINRAX_UNROLL
+    for (int z = 0; z < Rank - 1; ++z) {
+      const Floats share = Rank == 3 ? value * Load(weights.planes[0][z] + p) : value;
+      Strips<float> strips;
+      CHAINRAX_UNROLL
+      for (int k = 0; k < 4; ++k) {
+        strips.parts[k] =
+            share * Load(weights.rows[0][k / 2] + p) * Load(weights.taps[0][k % 2] + p);
+      }
+      strips.Scatter([&](int k) CHAINRAX_LAMBDA { return corners[z][p + k]; });
+    }
+  }
+  const auto add = [&](int64_t p) CHAINRAX_LAMBDA {
+    const int64_t offset = block.offset[p];
+    CHAINRAX_UNROLL
+    for (int z = 0; z < Rank - 1; ++z) {
+      float* const plane = sums + z * window.plane_stride;
+      const auto upper = reinterpret_cast<__m64*>(plane + offset);
+      const auto lower = reinterpret_cast<__m64*>(plane + window.row_stride + offset);
+      __m128 sum = _mm_loadh_pi(__m128(_mm_loadu_si64(upper)), lower);
+      sum += Load<float, 4>(corners[z][p]);
+      _mm_storel_pi(upper, sum);
+      _mm_storeh_pi(lower, sum);
+    }
+  };
+  CHAINRAX_ROLLED
+  for (int64_t first = 0; first < kStride; ++first) {
+    if (padded == kBlock) {
+      CHAINRAX_UNROLL
+      for (int p = 0; p < kBlock; p += kStride) add(first + p);
+    } else {
+      for (int p = 0; p < padded; p += kStride) add(first + p);
     }
   }
 }
@@ -448,25 +563,46 @@ bool AreSlopes(const Plan<float>& plan, Terms list) {
 
 // The next float towards `side`, or one that is not flushed to zero.
 float Beyond(float x, float side) {
-  return __builtin_nextafterf(x, side * FLT_MAX) + side * FLT_MIN;
+  if (x == 0) return side * FLT_MIN;
+  int32_t bits;
+  __builtin_memcpy(&bits, &x, sizeof(x));
+  bits += x * side > 0 ? 1 : -1;
+  __builtin_memcpy(&x, &bits, sizeof(x));
+  return x;
 }
 
-Ruler RulerOf(const Axis<float>& axis) {
+// Whether windows of degree 1 pass an end of the axis, and read zeros there.
+bool Fades(const Axis<float>& axis) {
+  return axis.high > axis.size - 2 && axis.ghosts->count == 0;
+}
+
+bool SuitsPlaceLinear(const Axis<float>& axis) {
+  return (axis.low == 0 && axis.high == axis.size - 2) || axis.last_from_left ||
+         Fades(axis);
+}
+
+void SetRuler(const Axis<float>& axis, Ruler& ruler) {
   const auto real = [](float x) { return Broadcast<Floats>(x); };
   const auto whole = [](int x) { return Broadcast<Ints>(x); };
-  const float upper = axis.upper;
-  return {real(axis.shift),
-          real(axis.scale),
-          real(axis.offset),
-          real(axis.lower),
-          real(axis.extrapolation == kPeriodic ? Beyond(upper, -1) : upper),
-          real(axis.low - axis.origin),
-          real(axis.high - axis.origin),
-          real(axis.level_ends ? -axis.origin : Beyond(axis.lower, -1)),
-          real(axis.level_ends ? axis.size - 1 - axis.origin : Beyond(upper, 1)),
-          whole(axis.origin - axis.lead),
-          whole(axis.size - axis.width),
-          whole(axis.stride)};
+  const float lower = axis.lower, upper = axis.upper;
+  const float first_sample = -axis.origin, last_sample = axis.size - 1 - axis.origin;
+  const float first = axis.last_from_left ? Max(lower, first_sample) : lower;
+  const float last = axis.last_from_left ? Min(upper, last_sample) : upper;
+  const bool is_linear = axis.width == 2;
+  ruler.shift = real(axis.shift);
+  ruler.scale = real(axis.scale);
+  ruler.offset = real(axis.offset);
+  ruler.lower = real(lower);
+  ruler.upper = real(axis.extrapolation == kPeriodic ? Beyond(upper, -1) : upper);
+  ruler.low = real(is_linear ? first_sample : axis.low - axis.origin);
+  ruler.high = real(is_linear ? last_sample - 1 : axis.high - axis.origin);
+  ruler.level_below = real(axis.level_ends ? first_sample : Beyond(first, -1));
+  ruler.level_above = real(axis.level_ends ? last_sample : Beyond(last, 1));
+  ruler.first = real(first);
+  ruler.last = real(last);
+  ruler.to_start = whole(axis.origin - axis.lead);
+  ruler.last_start = whole(axis.size - axis.width);
+  ruler.stride = whole(axis.stride);
 }
 
 template <int Rank>
@@ -481,23 +617,34 @@ void Choose(const Plan<float>& plan, Loops& loops) {
         axis.rounds_to_even != axes->rounds_to_even || axis.wraps ||
         axis.first_inner > axis.high || axis.pieces > (axis.width > 2 ? 8 : 4) ||
         axis.size > kLongest || __builtin_abs(axis.origin) > kLongest ||
-        orders >> kMostOrders) {
+        orders >> kMostOrders ||
+        (axis.width == 2 && (!SuitsPlaceLinear(axis) || Fades(axis) != Fades(*axes)))) {
       return;
     }
-    loops.rulers[k] = RulerOf(axis);
+    SetRuler(axis, loops.rulers[k]);
   }
   loops.plan = &plan;
   loops.is_reversed = axes->column != 0;
   loops.misses = Misses<Rank>;
   WithConstant<kMaxWidth>(axes->width, [&](auto w) {
     constexpr int W = w, kOrders = W < kMostOrders ? W : kMostOrders;
-    WithConstant<kOrders>(32 - __builtin_clz(orders),
-                          [&](auto count) { loops.place = Place<Rank, W, count>; });
+    WithConstant<kOrders>(32 - __builtin_clz(orders), [&](auto count) {
+      if constexpr (W == 2) {
+        loops.place = Fades(*axes) ? PlaceLinear<Rank, count, true>
+                                   : PlaceLinear<Rank, count, false>;
+      } else {
+        loops.place = Place<Rank, W, count>;
+      }
+    });
   });
   const bool sums_values = !plan.has_weights && AreValues(plan.summed);
   if (sums_values && plan.channels >= kPoints) {
     WithConstant<kMaxWidth>(axes->width,
                             [&](auto w) { loops.scatter = ScatterMany<Rank, w>; });
+  }
+  if constexpr (Rank > 1) {
+    if (sums_values && plan.channels == 1 && axes->width == 2)
+      loops.scatter = ScatterCorners<Rank>;
   }
   const auto of_slopes = ChooseReader<Rank, true>(axes->width, plan.channels);
   if (AreSlopes(plan, plan.probed)) loops.probe = of_slopes;

@@ -12,6 +12,7 @@ struct Ruler {
   Vector<float> shift, scale, offset, lower, upper;
   Vector<float> low, high;                 // The anchors, less the origin.
   Vector<float> level_below, level_above;  // From these on there is no slope.
+  Vector<float> first, last;  // At degree 1, the weights change only between these.
   Vector<int, kLanes<float>> to_start, last_start, stride;
 };
 
@@ -29,7 +30,8 @@ struct Fused {
   bool (*misses)(const Fused&, const T* coords, int count, const Band&);
   Reader *gather = nullptr, *probe = nullptr;
   // For a block that lies within the band.
-  void (*scatter)(const Fused&, const Block<T>&, const T* values, T* sums) = nullptr;
+  void (*scatter)(const Fused&, const Block<T>&, const Column<T>* values,
+                  const T* given, T* sums) = nullptr;
 
   const Plan<T>* plan;
   bool is_reversed;  // Whether the coordinates come in the opposite order to the axes.

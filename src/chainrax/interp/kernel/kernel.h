@@ -38,7 +38,7 @@ struct Axis {
   int column;  // Of the coordinates; negative if there is none.
   int size, width, lead, low, high, first_inner, last_inner, extrapolation, not_finite;
   int origin, pieces, span, stride;
-  bool rounds_to_even, level_ends, wraps, is_convex;
+  bool rounds_to_even, level_ends, last_from_left, wraps, is_convex;
   double lower, upper, length, shift, scale, offset;
   unsigned orders;              // A bit for each derivative that some term needs.
   Ghost<T> ghosts[kMaxGhosts];  // Those before the start, then those after the end.

@@ -87,6 +87,9 @@ CHAINRAX_OUTLINE void Locate(const Axis<T>& __restrict axis, const S* __restrict
     if (axis.rounds_to_even) {
       anchor -= anchor & 1 & Convert<Ints>((fraction == down) | (fraction == up));
     }
+    if (axis.last_from_left) {
+      anchor += (index == axis.size - 1) & Convert<Ints>(fraction == 0);
+    }
     anchor = Clamp(anchor, axis.low, axis.high);
     const Reals t = fraction + Convert<Reals>(index - anchor);
 

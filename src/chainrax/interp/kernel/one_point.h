@@ -30,6 +30,7 @@ struct Sources {
     const bool is_on_knot = 2 * places.t[p] == int(2 * places.t[p]);
     T scale = 1;
     for (int k = 0; k < order; ++k) scale *= places.sign[p];
+    CHAINRAX_ROLLED
     for (int tap = 0; tap < axis.width; ++tap) {
       const auto factor = [&](int k) { return axis.table[order][tap][k][0]; };
       const T value = Polynomial(axis.width - order, places.t[p], factor);
@@ -51,8 +52,8 @@ struct Sources {
 template <class T>
 class Reach {
  public:
-  Reach(const Plan<T>& plan, const Block<T>& block, const Term& term, int p,
-        const Band& band) {
+  CHAINRAX_OUTLINE Reach(const Plan<T>& plan, const Block<T>& block, const Term& term,
+                         int p, const Band& band) {
     for (int k = 0; k < plan.axis_count; ++k) {
       const Axis<T>& axis = plan.axes[k];
       if (axis.column < 0) continue;
@@ -74,6 +75,7 @@ class Reach {
     T weight[kMaxAxes];
     offset[0] = 0, weight[0] = 1;
     for (int k = 0; k >= 0;) {
+      CHAINRAX_ROLLED
       for (; k < outer_count_; ++k) {
         offset[k + 1] = offset[k] + outer_[k].offset[at[k]];
         weight[k + 1] = weight[k] * outer_[k].weight[at[k]];
@@ -99,6 +101,7 @@ void ForChannels(const Plan<T>& plan, const Block<T>& block, const Term& term, i
     using Pixel = decltype(sum);
     reach.ForRows([&](int row, T weight, const Sources<T>& taps) CHAINRAX_LAMBDA {
       Pixel line = {};
+      CHAINRAX_ROLLED
       for (int x = 0; x < taps.count; ++x) {
         line = line + Pixel::At(data + row + taps.offset[x] + first) * taps.weight[x];
       }
@@ -150,6 +153,7 @@ CHAINRAX_OUTLINE void ScatterOne(const Plan<T>& plan, const Block<T>& block, int
     if (factor == 0) continue;
     const Reach<T> reach(plan, block, plan.summed.terms[j], p, band);
     reach.ForRows([&](int row, T weight, const Sources<T>& taps) CHAINRAX_LAMBDA {
+      CHAINRAX_ROLLED
       for (int x = 0; x < taps.count; ++x) {
         T* const target = sums + row + taps.offset[x];
         const T share = factor * weight * taps.weight[x];

@@ -109,7 +109,7 @@ class Sampler {
     if (given_weights_) SingleOutNonFinite(given_weights_, plan_.summed.count);
     const bool is_within_band = IsWithinBand();
     if (fused_coords_ && fused_.scatter && is_within_band) {
-      return fused_.scatter(fused_, block_, values_, sums);
+      return fused_.scatter(fused_, block_, by_channel_, values_, sums);
     }
     if (band_.axis == kTap && !is_within_band) SingleOutStraddlers();
     const bool is_cube = window_.rows == window_.taps &&

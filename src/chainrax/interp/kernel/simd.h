@@ -14,6 +14,8 @@
 #define CHAINRAX_LAMBDA __attribute__((always_inline))
 #define CHAINRAX_OUTLINE __attribute__((noinline))
 #define CHAINRAX_UNROLL _Pragma("GCC unroll 16")
+// Unrolled, the next loop would only take longer to compile.
+#define CHAINRAX_ROLLED _Pragma("GCC unroll 1")
 // The next loop's arrays are the same or disjoint.
 #ifdef __clang__
 #define CHAINRAX_INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
