@@ -1,4 +1,4 @@
-"""`splat` beside PyTorch, and a cubic on uneven points beside SciPy and interpax."""
+"""`splat` beside PyTorch, and cubics on uneven points beside SciPy and interpax."""
 
 import functools
 import importlib.util
@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from scipy.interpolate import CubicSpline
+from scipy.interpolate import CubicSpline, PchipInterpolator
 
 sys.path.insert(0, str(Path(__file__).parents[1]))  # to run as a script too
 
@@ -75,6 +75,27 @@ def tables(knots: int, is_sorted: bool, fits: bool) -> Contenders:
     return contenders
 
 
+def other_tables(kind: str, knots: int, count: int) -> Contenders:
+    """`count` lookups or integrals in a table that is already fitted, in float64."""
+    rng = np.random.default_rng(0)
+    x, data = np.cumsum(rng.uniform(0.1, 2, knots)), rng.standard_normal(knots)
+    at = rng.uniform(x[0], x[-1], count)
+    if kind == "monotone":
+        spec, fitted = interp.BSpline(3, monotone=True), PchipInterpolator(x, data)
+    else:
+        spec, fitted = interp.BSpline(3, boundary="free"), CubicSpline(x, data)
+
+    def ours(spline: interp.Interpolant, at: jax.Array) -> jax.Array:
+        return spline.integral(x[0], at) if kind == "integral" else spline(at)
+
+    def theirs() -> np.ndarray:
+        return (fitted.antiderivative() if kind == "integral" else fitted)(at)
+
+    mine = harness.compiled(ours, interp.interpolate(data, spec, points=(x,)), at)
+    harness.confirm(kind, mine.run(), theirs(), rtol=1e-9)
+    return {"chainrax": mine, "SciPy": harness.Contender(theirs)}
+
+
 def main() -> None:
     options = harness.parse(__doc__)
     torch, device = harness.load_torch(options.device)
@@ -92,6 +113,16 @@ def main() -> None:
         if options.k in (case := f"{knots} knots, {order}{', with the fit' * fits}"):
             with jax.enable_x64(True):
                 contenders = tables(knots, is_sorted, fits)
+                rows += harness.measure(case, contenders, options.repeats)
+    for kind, knots, count in [
+        ("monotone", 1000, POINTS),
+        ("integral", 1000, POINTS),
+        ("cubic", 1000, 100),
+        ("cubic", POINTS, 100),
+    ]:
+        if options.k in (case := f"{kind}, {knots} knots, {count} points"):
+            with jax.enable_x64(True):
+                contenders = other_tables(kind, knots, count)
                 rows += harness.measure(case, contenders, options.repeats)
     harness.report("interpolation", options, rows)
 

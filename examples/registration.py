@@ -51,8 +51,7 @@ def refine(field, spacing):
     """A displacement with control points `spacing` apart, which starts as `field`."""
     lattice = spacing * interp.identity_grid([SIZE // spacing + 1] * 2)
     moves = 0 * lattice if field is None else field(lattice[..., 0], lattice[..., 1])
-    # The optimizer is to move the coefficients, and not the lattice.
-    return interp.interpolate(moves, CUBIC).scale(spacing=spacing, trainable=False)
+    return interp.interpolate(moves, CUBIC).scale(spacing=spacing)
 
 
 @functools.partial(jax.jit, static_argnames=("stride", "steps"))

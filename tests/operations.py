@@ -55,6 +55,9 @@ OPERATIONS = {
     "interpolate, uneven": lambda x: interp.interpolate(
         x[0], [interp.BSpline(3)], points=jnp.cumsum(2 + x[1, 0, :, 0])
     )(4 + x),
+    "Interpolant, a monotone integral": lambda x: interp.interpolate(
+        x[0], [interp.BSpline(3, monotone=True)]
+    ).integral(1.0, inside(x[1, 0])),
     "Interpolant, gradient": lambda x: spline(x).gradient(*inside(x), 0),
     "Interpolant, hessian": lambda x: spline(x).hessian(*inside(x), 0),
     "Dense": lambda x: layers.Dense(x[0, 0].T, x[1, 0, :, 0], jnp.tanh)(x),

@@ -1,13 +1,19 @@
+import functools
+from collections import deque
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from chainrax import interp
-from chainrax.interp import NoInterp
+from chainrax.interp import BSpline, NoInterp
 from tests.interp.cases import COORDS, IMAGES
 
 HUGE = jax.ShapeDtypeStruct((1, 50_000, 50_000, 1), jnp.float32)
+MASKED = np.ma.masked_less(IMAGES, 0)
+MONOTONE = BSpline(3, monotone=True)
+TABLE = functools.partial(interp.interpolate, IMAGES[0, 0])
 
 
 @pytest.mark.parametrize(
@@ -30,10 +36,28 @@ HUGE = jax.ShapeDtypeStruct((1, 50_000, 50_000, 1), jnp.float32)
             lambda: interp.interpolate(np.ones([1] * 17), backend="native"),
             "up to 16",
         ),
+        (lambda: interp.sample([MASKED[0], MASKED[1]], COORDS), "drop the mask"),
+        (lambda: interp.interpolate([[1.0, np.ma.masked]]), "drop the mask"),
+        (lambda: interp.interpolate(deque([MASKED, MASKED])), "drop the mask"),
+        (lambda: interp.interpolate([jnp.ones(2), MASKED[0, 0, 0]]), "drop the mask"),
+        (lambda: TABLE().scale(origin=MASKED[0, 0, 0]), "drop the mask"),
+        (lambda: TABLE().scale(origin=1.0)(MASKED, 0), "drop the mask"),
+        (lambda: TABLE().scale(origin=np.nan), "origin must be finite"),
+        (lambda: TABLE().scale(spacing=1e-50), "range of float32"),
+        (lambda: TABLE().scale(origin=1.7e18), "even float64 has too few digits"),
+        (lambda: BSpline(2, monotone=True), "has degree 3 and no boundary"),
+        (lambda: BSpline(3, monotone="no"), "monotone must be a bool"),
+        (lambda: interp.interpolate([1j, 2], MONOTONE), "needs real data"),
+        (lambda: interp.interpolate([1.0], MONOTONE), "needs 2 samples"),
         (
-            lambda: interp.sample(IMAGES[:, :3], COORDS, 3, boundary="free"),
-            "at least 4",
+            lambda: interp.interpolate(
+                [1.0, 2, 3], BSpline(3, boundary="periodic"), points=[0, 1, 3]
+            ),
+            "must repeat its first, but 3.0 is not 1.0",
         ),
+        (lambda: TABLE().integral(0, 1), "takes 1 coordinates"),
+        (lambda: TABLE().integral(0, 1, 0, axis=2), "axis must be one of 0, 1, -2"),
+        (lambda: TABLE(MONOTONE).integral(0, 1, 0, axis=1), "no piecewise polynomial"),
         (lambda: jax.eval_shape(interp.sample, HUGE, COORDS[:1]), "int32 indices"),
         (lambda: interp.interpolate(IMAGES, 3), "must hold BSpline"),
         (lambda: interp.interpolate(IMAGES, NoInterp()), "at least one BSpline"),

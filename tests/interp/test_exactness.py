@@ -41,7 +41,8 @@ def test_labels_of_64_bits_survive_or_are_refused():
     labels = np.array([2**62 + 1, -7])
     with pytest.raises(ValueError, match=r"need 64 bits.*jax_enable_x64"):
         interp.map_coordinates(labels, [[0]], order=0)
-    assert interp.interpolate(labels, BSpline(0))(0) == 2.0**62
+    with pytest.raises(ValueError, match="too few digits for the integer 4611686"):
+        interp.interpolate(labels, BSpline(0))
     with jax.enable_x64(True):
         picked = interp.map_coordinates(labels, [[0.2, 0.9]], order=0)
         narrow = interp.map_coordinates(labels, [[0, 1]], np.uint8, order=0)
@@ -103,14 +104,86 @@ def test_float64_coordinates_keep_their_digits_on_float32_data(x64):
         np.testing.assert_allclose(spline.gradient(times[9]), np.float32([100]), 1e-3)
 
 
-def test_units_that_float32_cannot_resolve_are_pointed_out():
-    with pytest.warns(UserWarning, match="float32 rounds coordinates by more than 1%"):
-        interp.interpolate(np.ones(4)).scale(origin=1.7e9, spacing=3600)
-    with pytest.warns(UserWarning, match="moves the points of axis 0 by") as caught:
-        interp.interpolate(
-            np.ones(4), BSpline(1), points=1_700_000_000 + 3600 * np.arange(4)
-        )
+START = 1_700_000_003
+MINUTES = np.float32([0, 1, 2, 3, 4])
+CLOCKS = {
+    "scaled": lambda spec: interp.interpolate(MINUTES, spec).scale(
+        origin=START, spacing=60
+    ),
+    "points": lambda spec: interp.interpolate(
+        MINUTES, spec, points=START + 60 * np.arange(5)
+    ),
+    "both": lambda spec: interp.interpolate(
+        MINUTES, spec, points=1e9 + np.arange(5)
+    ).scale(origin=START - 6e10, spacing=60),
+}
+
+
+@pytest.mark.parametrize("kind", CLOCKS)
+def test_time_stamps_keep_their_digits_or_are_refused(kind):
+    clock, seconds = CLOCKS[kind](BSpline(1)), np.array([0, 1, 59, 121, 240])
+    stamps, read = START + seconds, jax.jit(lambda clock, at: clock(at))
+    for found in (clock(stamps), clock(1.0 * stamps), read(clock, stamps)):
+        np.testing.assert_allclose(found, seconds / 60, atol=1e-6)
+    assert np.isnan(read(clock, np.r_[-START, 0, 1, START - 31, START + 271])).all()
+    with pytest.raises(ValueError, match=r"float32 has too few digits.*Pass integers"):
+        read(clock, 1.0 * stamps)
+
+
+def test_time_stamps_keep_their_digits_in_an_integral_and_round_a_period():
+    clock = CLOCKS["scaled"](BSpline(1))
+    assert clock.integral(START + 30, START + 90.0) == pytest.approx(60)
+    ring = interp.interpolate(MINUTES, BSpline(1, boundary="periodic")).scale(
+        spacing=60
+    )
+    stamps = START + np.arange(3)
+    for found in (ring(1.0 * stamps), jax.jit(ring)(stamps)):
+        np.testing.assert_allclose(found, stamps % 300 / 60, atol=1e-6)
+
+
+def test_traced_time_stamps_give_nan_and_trainable_ones_a_warning():
+    table = functools.partial(interp.interpolate, MINUTES, BSpline(1), fill=0.0)
+    stamps = START + 3600 * np.arange(5)
+    assert np.isnan(jax.jit(lambda x: table(points=x)(x[1]))(stamps))
+    assert np.isnan(jax.jit(lambda x: table().scale(origin=x, spacing=60)(x))(START))
+    with pytest.warns(UserWarning, match="trainable axes are float32") as caught:
+        table(points=stamps).scale(trainable=True)
     assert caught[0].filename == __file__
+
+
+def test_integers_that_the_result_cannot_hold_are_refused_or_nan():
+    labels = np.int32([5, 2**24 + 1, 2**30, 2**31 - 1])[None, :, None]
+    stamps = np.int32(START + 60 * np.arange(4))[None, :, None]
+    at = np.arange(4.0)[None, :, None]
+    for call in [
+        lambda: interp.sample(labels, at, 0),
+        lambda: interp.sample(stamps, at, 1),
+        lambda: interp.grid_sample(labels, at, "nearest"),
+        lambda: interp.map_coordinates(labels.ravel(), [0.5], order=1),
+    ]:
+        with pytest.raises(ValueError, match="too few digits"):
+            call()
+    traced = jax.jit(lambda labels: interp.sample(labels, at, 0))(labels)
+    np.testing.assert_array_equal(traced.ravel(), [5, np.nan, 2**30, np.nan])
+    # Loud audio is rounded like any other measurement.
+    np.testing.assert_allclose(interp.sample(labels, at, 1), labels, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("low", "dtype", "order"),
+    [(10**8, "i4", 1), (-(2**31), "i4", 3), (2**32 - 100, "u4", 3), (0, "u4", 3)],
+)
+def test_large_counts_are_scipy_s_above_order_zero(low, dtype, order):
+    counts = (low + 99 * RNG.integers(0, 2, 30)).astype(dtype)
+    at = np.float32([RNG.uniform(-2, 32, 50)])
+    read = functools.partial(interp.map_coordinates, order=order, cval=7)
+    expected = scipy.ndimage.map_coordinates(counts, at, order=order, cval=7)
+    np.testing.assert_array_equal(jax.jit(read)(counts, at), expected, strict=True)
+
+
+def test_a_real_output_does_not_drop_an_imaginary_part():
+    field = np.complex64([1 + 2j, 3 - 1j])
+    assert interp.map_coordinates(field, [0.5], np.float32, order=1) == 2 + 0.5j
 
 
 @pytest.mark.parametrize("extrapolate", ["fill", "blend", "flat", "reflect"])
@@ -144,6 +217,7 @@ def test_a_point_that_rounding_puts_outside_is_inside(grid, extrapolate, ends, b
     ramp = np.tile(np.arange(28, dtype=np.float32)[None, :, None, None], (1, 1, 2, 1))
     rows = np.r_[ends, ends] + [-2e-6, 4e-6, -1e-3, 1e-3]
     options = {"grid": grid, "extrapolate": extrapolate, "backend": backend}
+    options["boundary"] = "line"
     values, pullback = jax.vjp(
         lambda coords: interp.sample(ramp, coords, 1, fill=-5.0, **options),
         np.float32([[[row, 0.5] for row in rows]]),
@@ -175,9 +249,9 @@ def test_integer_coordinates_are_exact_beyond_float32(degree, neighbour):
         np.testing.assert_allclose(values, expected, atol=1e-3)
 
 
-def test_long_integer_coordinates_among_floats_are_pointed_out():
+def test_long_integer_coordinates_among_floats_are_refused():
     def read(signal):
         return interp.map_coordinates(signal, [2**24 + 1, 0.5], order=1)
 
-    with pytest.warns(UserWarning, match="rounded to float32.*all integers"):
+    with pytest.raises(ValueError, match=r"rounded to float32.*all integers"):
         jax.eval_shape(read, jax.ShapeDtypeStruct((2**25, 2), np.float32))

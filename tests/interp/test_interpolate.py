@@ -3,7 +3,6 @@ import pickle
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 from flax import struct
 
@@ -93,35 +92,6 @@ def test_a_vector_field_against_finite_differences():
     args = IMAGES[0], np.float32([1, 2]), *COORDS[0].T
     cr.test_rrule(f, *args)
     cr.test_frule(f, *args)
-
-
-def test_axes_that_are_not_trainable_withstand_weight_decay(standard_promotion):
-    x = jnp.linspace(300, 700, 50)
-    optimizer = optax.adamw(0.1, weight_decay=0.01)
-
-    def loss(spline):
-        return jnp.mean((spline(x) - jnp.sin(x / 100)) ** 2)
-
-    def step(_, carry):
-        updates, state = optimizer.update(jax.grad(loss)(carry[0]), *carry[::-1])
-        return optax.apply_updates(carry[0], updates), state
-
-    @jax.jit
-    def fit():
-        spline = interp.interpolate(jnp.zeros(9), BSpline(3), prefilter=False)
-        spline = spline.scale(origin=300.0, spacing=50.0, trainable=False)
-        return jax.lax.fori_loop(0, 200, step, (spline, optimizer.init(spline)))[0]
-
-    fitted = fit()
-    assert (fitted.origin.tolist(), fitted.spacing.tolist()) == ([300], [50])
-    assert loss(fitted) < 1e-3
-
-
-@pytest.mark.parametrize(("trainable", "slope"), [(True, -1), (False, 0)])
-def test_a_traced_origin_has_a_gradient_only_if_trainable(trainable, slope):
-    ramp = interp.interpolate(jnp.arange(4.0), BSpline(1))
-    scaled = jax.jit(lambda x: ramp.scale(origin=x, trainable=trainable))(0.5)
-    assert jax.grad(lambda spline: spline(2.0))(scaled).origin == slope
 
 
 def test_a_pickle_holds_only_public_names():

@@ -22,8 +22,7 @@ def entry(axis):
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])
 def test_values_gradients_and_hessians(case, x64):
     options = {} if case["fill"] is None else {"fill": case["fill"]}
-    if case["extrapolation"] != "none":
-        options["extrapolate"] = case["extrapolation"]
+    options["extrapolate"] = case["extrapolation"].replace("none", "fill")
 
     @jax.jit
     def derivatives(data, points):

@@ -34,11 +34,18 @@ def test_blend_fades_where_fill_cuts():
 def test_a_lost_point_spoils_no_other(extrapolate, backend):
     options = {"extrapolate": extrapolate, "backend": backend}
     spoilt = np.concatenate([COORDS, np.full((2, 1, 2), np.nan, np.float32)], axis=1)
-    (d_images, d_coords), clean = (
-        gradients(IMAGES, c, **options) for c in (spoilt, COORDS)
-    )
-    chex.assert_trees_all_close((d_images, d_coords[:, :-1]), clean, atol=1e-5)
-    assert not d_coords[:, -1].any()
+    clean = np.nan_to_num(spoilt)
+
+    @jax.jit
+    def pull(coords, last):
+        weights = jnp.ones((2, 10, 2)).at[:, -1].set(last)
+        return jax.vjp(functools.partial(interp.sample, **options), IMAGES, coords)[1](
+            weights
+        )
+
+    found = pull(spoilt, 1.0)
+    chex.assert_trees_all_close(found, pull(clean, 0.0), atol=1e-5)
+    assert not np.asarray(found[1])[:, -1].any()
 
 
 @pytest.mark.parametrize(
@@ -119,28 +126,45 @@ def test_the_identity_grid_reads_each_pixel():
 
 
 @pytest.mark.parametrize(
-    ("shape", "warns"),
+    ("shape", "is_plain"),
     [
-        ((2, 3, 24, 32), True),
-        ((2, 64, 16, 16), True),
-        ((2, 1, 8, 24, 32), True),
-        ((2, 24, 32, 3), False),
-        ((2, 4, 4, 64), False),
+        ((2, 3, 24, 32), False),
+        ((2, 64, 16, 16), False),
+        ((2, 64, 24, 32), False),
         ((2, 16, 16, 16), False),
+        ((1, 1, 4, 4), False),
+        ((2, 1, 8, 24, 32), False),
+        ((2, 24, 32, 3), True),
+        ((2, 24, 32, 4), True),
+        ((2, 1, 1, 64), False),
+        ((2, 16, 16, 64), True),
+        ((1, 2, 2, 1), True),
     ],
 )
-def test_shapes_that_look_like_pytorch_s_get_a_warning(shape, warns, recwarn):
+def test_shapes_that_may_be_pytorch_s_need_their_layout_stated(shape, is_plain):
     rank = len(shape) - 2
+    images, theta = np.ones(shape), np.ones((shape[0], rank, rank + 1))
 
-    def warp(images, theta, **options):
-        grid = interp.affine_grid(theta, shape, **options)
+    def warp(size, **options):
+        grid = interp.affine_grid(theta, size, **options)
         return interp.grid_sample(images, grid, **options)
 
-    args = np.ones(shape), np.ones((2, rank, rank + 1))
     for flag in (False, True):
-        result = jax.eval_shape(functools.partial(warp, channels_first=flag), *args)
-        assert result.shape == shape
-    assert not recwarn
-    jax.eval_shape(warp, *args)
-    sources = [w.filename for w in recwarn if "channels_first=True" in str(w.message)]
-    assert sources == [__file__] * 2 * warns
+        assert (
+            jax.eval_shape(lambda f=flag: warp(shape, channels_first=f)).shape == shape
+        )
+    for size in (shape, [7] * rank):
+        if is_plain:
+            assert jax.eval_shape(lambda s=size: warp(s)).shape[-1] == shape[-1]
+            continue
+        with pytest.raises(ValueError, match=r"may be PyTorch's.*channels_first=True"):
+            jax.eval_shape(lambda s=size: warp(s))
+
+
+def test_a_grid_of_the_image_s_own_size_shows_the_layout():
+    def read(shape, out):
+        return jax.eval_shape(interp.grid_sample, np.ones(shape), np.ones((1, *out, 2)))
+
+    assert read((1, 8, 12, 20), (8, 12)).shape == (1, 8, 12, 20)
+    with pytest.raises(ValueError, match="may be PyTorch's"):
+        read((1, 5, 6, 3), (6, 3))

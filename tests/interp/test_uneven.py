@@ -4,12 +4,12 @@ import pickle
 
 import chex
 import jax
+import jax.flatten_util
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy.interpolate import CubicSpline
 
-import chainrax as cr
 from chainrax import interp
 from chainrax.interp import BSpline, NoInterp
 
@@ -98,11 +98,12 @@ def test_a_table_is_a_spline_of_splines(x64):
     spec = [BSpline(3, boundary="free"), BSpline(3, boundary="flat")]
     u, v = np.linspace(X[0], X[-1], 9), np.linspace(Y[0], Y[-1], 4)
     rows = CubicSpline(X, TABLE)(u)
-    np.testing.assert_allclose(
-        interp.interpolate(TABLE, spec, points=(X, Y))(u[:, None], v),
-        CubicSpline(Y, rows, axis=1, bc_type="clamped")(v),
-        atol=1e-10,
-    )
+    expected = CubicSpline(Y, rows, axis=1, bc_type="clamped")(v)
+    table = interp.interpolate(TABLE, spec, points=(X, Y))
+    for step in (1, 2):  # With more points than samples, and with fewer.
+        np.testing.assert_allclose(
+            table(u[::step, None], v), expected[::step], atol=1e-10
+        )
 
 
 @pytest.mark.parametrize(
@@ -146,16 +147,20 @@ def test_evenly_spaced_points_give_the_even_spline(
 
 
 @slow
-def test_both_modes_in_data_points_and_coordinates():
+def test_both_modes_in_data_points_and_coordinates(x64):
     def f(data, x, u, v):
         spec = BSpline(3, boundary="free")
-        return interp.interpolate(data, spec, points=(x, None), extrapolate="line")(
-            u, v
-        )
+        table = interp.interpolate(data, spec, points=(x, None), extrapolate="line")
+        return table(u, v)
 
-    args = TABLE, X, [X[0] - 0.3, X[2] + 0.04, X[-1] + 1], [0.3, 5.2, 2.6]
-    cr.test_rrule(f, *map(np.float32, args))
-    cr.test_frule(f, *map(np.float32, args))
+    u, v = np.array([X[0] - 0.3, X[2] + 0.04, X[-1] + 1]), np.array([0.3, 5.2, 2.6])
+    args = TABLE, X, u, v
+    flat, unravel = jax.flatten_util.ravel_pytree(args)
+    read = jax.jit(lambda flat: f(*unravel(flat)))
+    flat, steps = np.asarray(flat), 1e-6 * np.eye(len(flat))
+    expected = np.transpose([read(flat + h) - read(flat - h) for h in steps]) / 2e-6
+    for mode in (jax.jacfwd, jax.jacrev):
+        np.testing.assert_allclose(jax.jit(mode(read))(flat), expected, atol=1e-6)
 
 
 @slow
@@ -189,7 +194,8 @@ def test_traced_points_are_mapped_and_unsorted_ones_give_nan():
 def test_points_are_scaled_held_and_pickled():
     spline = interp.interpolate(TABLE[:, 0], BSpline(1), points=(X,))
     held = spline.scale(origin=1, spacing=2, trainable=False)
-    assert [len(jax.tree.leaves(s)) for s in (spline, held)] == [2, 1]
+    splines = spline, held, spline.scale(trainable=True)
+    assert [len(jax.tree.leaves(s)) for s in splines] == [1, 1, 2]
     again = pickle.loads(pickle.dumps(jax.tree.map(jnp.negative, held)))
     chex.assert_trees_all_close(again(1 + 2 * X), -TABLE[:, 0], atol=1e-5)
 
@@ -200,12 +206,15 @@ def test_points_are_scaled_held_and_pickled():
         ({"points": [0, 1, 1, 2]}, "points 1 and 2 are 1.0 and 1.0. Sort"),
         ({"points": [3, 2, 4, 5]}, "strictly monotonic"),
         ({"points": [0, 1, 2, np.inf]}, "must be finite"),
-        ({"points": 1.7e9 + np.arange(4)}, "in float32 .* Subtract the first point"),
+        ({"points": np.float32(1.7e9 + np.arange(4))}, "pass NumPy's float64"),
+        ({"points": 1.7e9 + np.array([0, 1e7, 1e7 + 1.4, 2e7])}, "too few digits"),
+        ({"points": [-3e38, 0, 1, 3e38]}, "overflows or underflows float32"),
+        ({"points": np.arange(4) * 1e-40}, "overflows or underflows float32"),
         ({"points": np.arange(4).astype("M8[D]")}, "to the time since"),
         ({"points": [0, 1, 2]}, "each of its 4 samples"),
         ({"points": (None, None)}, "each of the 1 interpolated axes, but has 2"),
         ({"spec": BSpline(2)}, "degree 0, 1 or 3"),
-        ({"spec": BSpline(3, boundary="periodic")}, '"line", "flat" or "free"'),
+        ({"spec": BSpline(3, boundary="reflect")}, '"free" or "periodic"'),
         ({"extrapolate": "blend"}, 'cannot "blend"'),
         ({"backend": "native"}, "even axes only"),
     ],

@@ -51,3 +51,12 @@ def test_any_spelling_of_a_spacing_under_any_transform():
 def test_a_bad_spacing_is_explained(spacing):
     with pytest.raises(ValueError, match=r"diffusion: spacing must be .* 2 spatial"):
         diffusion(FIELD, spacing=spacing)
+
+
+@pytest.mark.parametrize("unit", [1e-20, 1e20])
+def test_a_bending_energy_does_not_depend_on_the_unit(unit):
+    field = np.random.default_rng(0).standard_normal((1, 4, 5, 2), np.float32)
+    energy = jax.value_and_grad(bending_energy)
+    value, gradient = energy(field * unit, spacing=unit)
+    np.testing.assert_allclose(value, energy(field)[0], rtol=1e-5)
+    np.testing.assert_allclose(gradient * unit, energy(field)[1], atol=1e-4)

@@ -5,7 +5,8 @@ Run it with the release installed, and name a new folder beside this file:
     python tests/release/record.py tests/release/NAME
 
 It uses public names only. What it builds for a release must not change once that is
-recorded, so models for newer features go into a new function in `BUILDERS`.
+recorded, so models for newer features go into a new function in `BUILDERS`. Where a
+default has changed since, the builders spell out the old one, as the changelog says.
 """
 
 import contextlib
@@ -65,16 +66,17 @@ def build(seed):
         ),
         "affine": transformer(layers.Affine(), degree=3, boundary="flat", fill=0.5),
         "projective": transformer(layers.Projective(), out_shape=(3, 4)),
-        "thin_plate": transformer(layers.ThinPlateSpline(3), degree=1),
+        "thin_plate": transformer(layers.ThinPlateSpline(3), degree=1, boundary="line"),
         "free_form": transformer(layers.FreeForm((3, 4)), extrapolate="reflect"),
     }
+    linear = BSpline(1, boundary="line", grid="on_grid")
     mixed = [BSpline(3), BSpline(2, boundary="periodic"), NoInterp()]
     splines = {
         "scaled": interp.interpolate(
             table, mixed, extrapolate=["line", "periodic"], fill=float(seed)
-        ).scale(origin=(-1.0, float(seed)), spacing=(0.5 + seed, 2.0)),
+        ).scale(origin=(-1.0, float(seed)), spacing=(0.5 + seed, 2.0), trainable=True),
         "blended": interp.interpolate(table, BSpline(3), extrapolate="blend", fill=2.0),
-        "cut": interp.interpolate(table, BSpline(1, grid="on_grid"), fill=np.nan),
+        "cut": interp.interpolate(table, linear, fill=np.nan),
         "unfiltered": interp.interpolate(
             table.astype(jnp.float16),
             [BSpline(5), BSpline(0), BSpline(2, boundary="free")],
@@ -96,18 +98,21 @@ def build_with_tables(seed):
     models["networks"]["residual"] = Chain(
         layers.Residual(block), layers.astype(Dense.init(2, 3, key=key), jnp.float16)
     )
-    specs = [BSpline(3, boundary="free"), BSpline(1), NoInterp()]
-    periodic = [BSpline(3, boundary="periodic"), BSpline(1), NoInterp()]
+    linear = BSpline(1, boundary="line")
+    specs = [BSpline(3, boundary="free"), linear, NoInterp()]
+    periodic = [BSpline(3, boundary="periodic"), linear, NoInterp()]
     models["splines"] |= {
         "uneven": interp.interpolate(
             table, specs, points=(rising, falling, None), extrapolate="line"
-        ),
-        "half_even": interp.interpolate(table, specs, points=(rising, None, None)),
+        ).scale(trainable=True),
+        "half_even": interp.interpolate(
+            table, specs, points=(rising, None, None)
+        ).scale(trainable=True),
         "held": interp.interpolate(table, BSpline(2), extrapolate="reflect").scale(
             origin=-2.0, spacing=1.5, trainable=False
         ),
         "vector": interp.interpolate(jnp.stack([table, -table], -1), [BSpline(3)] * 3),
-        "periodic": interp.interpolate(table, periodic),
+        "periodic": interp.interpolate(table, periodic, extrapolate="fill"),
         "complex": interp.interpolate(table * (1 + 2j), extrapolate="flat"),
     }
     return models

@@ -11,8 +11,9 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 
-from chainrax import cli, layers
+from chainrax import cli, interp, layers
 from chainrax._audit import archive
+from chainrax.interp import BSpline, NoInterp
 from tests.release import record
 
 HERE = Path(__file__).parent
@@ -21,6 +22,10 @@ PROMISED = json.loads((LAST / "interface.json").read_text())
 # Parameters whose defaults have changed since. The changelog gives each upgrade step.
 CHANGED: dict[str, list[str]] = {
     "chainrax.layers.SpatialTransformer": ["extrapolate"],
+    "chainrax.interp.Interpolant.scale": ["origin", "spacing", "trainable"],
+    "chainrax.interp.interpolate": ["extrapolate"],
+    "chainrax.interp.sample": ["extrapolate"],
+    "chainrax.interp.splat": ["extrapolate"],
 }
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -162,3 +167,38 @@ def test_a_file_of_the_audit_opens_whole():
     for old, new in zip(*map(jax.tree.leaves, (stored, given)), strict=True):
         assert np.all(old == new)
         assert getattr(old, "dtype", None) == getattr(new, "dtype", None)
+
+
+def default_splines():
+    """Splines of the last release as a program builds them that has not been edited."""
+    table, points = np.zeros((6, 5, 3), np.float32), np.float32([0, 1, 2, 3, 4, 5])
+    specs = [BSpline(3, boundary="free"), BSpline(1), NoInterp()]
+    periodic = [BSpline(3, boundary="periodic"), BSpline(1), NoInterp()]
+    return {
+        "half_even": interp.interpolate(table, specs, points=(points, None, None)),
+        "periodic": interp.interpolate(table, periodic),
+    }
+
+
+def test_an_old_file_keeps_its_meaning_in_a_target_with_today_s_defaults():
+    stored, like = from_pickle(LAST, None), from_pickle(LAST, None)
+    like["splines"] |= default_splines()
+    loaded = LOADERS["save"](LAST, like)
+    # In an outer half cell, and beyond a period.
+    at = np.float32([1.5, 7.5]), np.float32([-0.4, 1]), 0
+    for name in default_splines():
+        found, expected = (models["splines"][name](*at) for models in (loaded, stored))
+        np.testing.assert_allclose(found, expected, atol=1e-6)
+
+
+def test_an_old_orbax_checkpoint_needs_trainable_axes_on_its_target():
+    stored, like = from_pickle(LAST, None), from_pickle(LAST, None)
+    spline = like["splines"]["half_even"] = default_splines()["half_even"]
+    with pytest.raises(ValueError, match=r"half_even\.(origin|spacing|points)"):
+        from_orbax(LAST, like)
+    like["splines"]["half_even"] = spline.scale(trainable=True)
+    found, expected = (
+        models["splines"]["half_even"](7.5, 1.2, 0)
+        for models in (from_orbax(LAST, like), stored)
+    )
+    np.testing.assert_allclose(found, expected, atol=1e-6)

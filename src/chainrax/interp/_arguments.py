@@ -1,6 +1,5 @@
 """Checking what users pass, and choosing the dtypes to compute in."""
 
-import warnings
 from collections.abc import Iterable, Sequence
 
 import jax
@@ -8,13 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
+from chainrax._support.jax_internals.traces import is_tracer
 from chainrax._support.validation import choice
 
 _EXTRAPOLATIONS = ("fill", "blend", "flat", "line", "periodic", "reflect")
 # Of JAX's own arrays, of wrappers such as NNX's variables, and of arrays on a GPU.
 _JAX_HOOKS = ("aval", "__jax_array__", "__cuda_array_interface__")
-# A warning is due if rounding moves a position by more than this part of a step.
-TOLERATED_SHIFT = 0.01
 
 
 def as_array(where: str, name: str, value: object, *, real: bool = False) -> jax.Array:
@@ -23,7 +21,12 @@ def as_array(where: str, name: str, value: object, *, real: bool = False) -> jax
     Integers that JAX would wrap around, since `jax_enable_x64` is off, become floats.
     """
     try:
-        if (host := _on_host(value)) is not None:
+        if _has_mask(value):
+            raise TypeError(
+                "is a masked array or holds one, and JAX would drop the mask. Put NaN "
+                "in its place with .astype(float).filled(np.nan)."
+            )
+        if (host := on_host(value)) is not None:
             if host.dtype.kind in "OSUMm" or host.dtype.char in "gG":
                 fix = "the time since the first" if host.dtype.kind == "M" else "floats"
                 raise TypeError(f"has dtype {host.dtype}. Convert it to {fix}.")
@@ -36,10 +39,30 @@ def as_array(where: str, name: str, value: object, *, real: bool = False) -> jax
     return array
 
 
-def _on_host(value: object) -> np.ndarray | None:
+def with_digits(where: str, name: str, value: object) -> np.ndarray | jax.Array:
+    """Check a real array, and give it in NumPy with all its digits, unless traced."""
+    # Under `jit`, numbers that are constants must stay so.
+    with jax.ensure_compile_time_eval(), np.errstate(over="ignore"):
+        array = as_array(where, name, value, real=True)
+    if is_tracer(array):
+        return array
+    if isinstance(value, tuple | list):  # Numbers beside a JAX array keep theirs too.
+        return np.asarray(value)
+    host = on_host(value, numbers=True)
+    return np.asarray(array) if host is None else host
+
+
+def _has_mask(value: object) -> bool:
+    """Whether there is a masked array in `value`, at any depth."""
+    if not isinstance(value, Sequence) or isinstance(value, str | bytes | range):
+        return isinstance(value, np.ma.MaskedArray)
+    return not set(map(type, value)) <= {int, float} and any(map(_has_mask, value))
+
+
+def on_host(value: object, *, numbers: bool = False) -> np.ndarray | None:
     """`value` in NumPy, with all its digits. None if it is better left to JAX."""
     if isinstance(value, int | float | complex) and not isinstance(value, np.generic):
-        if not isinstance(value, int) or abs(value) < 2**31:
+        if not numbers and (not isinstance(value, int) or abs(value) < 2**31):
             return None  # Its type stays weak.
     elif isinstance(value, tuple | list):
         if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value)):
@@ -52,7 +75,7 @@ def _on_host(value: object) -> np.ndarray | None:
 
 def would_wrap(value: object) -> bool:
     """Whether `value` has 64-bit integers that are too large for JAX's settings."""
-    array = _on_host(value)
+    array = on_host(value)
     if array is None or array.dtype.kind not in "iu":
         return False
     limits = np.iinfo(jax.dtypes.canonicalize_dtype(array.dtype))
@@ -85,21 +108,6 @@ def locating_dtype(*arrays: jax.Array) -> jnp.dtype:
     widest = jax.dtypes.canonicalize_dtype(float)
     dtypes = [working_dtype(x.dtype) if is_float(x) else widest for x in arrays]
     return max(dtypes, key=lambda dtype: dtype.itemsize)
-
-
-def warn_of_rounded_indices(
-    where: str, columns: Sequence[jax.Array], sizes: Sequence[int]
-) -> None:
-    """Warn if `stacked` cannot keep integers exact, since floats are among them."""
-    if any(map(is_float, columns)) and locating_dtype(*columns) == jnp.float32:
-        for x, size in zip(columns, sizes, strict=True):
-            if size > 2**24 + 1 and not is_float(x):
-                warnings.warn(
-                    f"{where}: integer coordinates along an axis of {size:,} samples "
-                    "are rounded to float32, since other coordinates are floats. Make "
-                    "them all integers, or turn on jax_enable_x64.",
-                    stacklevel=3,
-                )
 
 
 def stacked(columns: Sequence[jax.Array]) -> jax.Array:
@@ -149,6 +157,11 @@ def checked_fill(
     return fill.astype(dtype if jnp.iscomplexobj(fill) else working_dtype(dtype))
 
 
-def checked_extrapolations(where: str, modes: Sequence[str]) -> tuple[str, ...]:
-    """Check the extrapolations that a user gives."""
-    return tuple(choice(where, "extrapolate", m, _EXTRAPOLATIONS) for m in modes)
+def checked_extrapolations(
+    where: str, modes: Sequence[str | None]
+) -> tuple[str | None, ...]:
+    """Check the extrapolations that a user gives. None leaves one open."""
+    return tuple(
+        None if mode is None else choice(where, "extrapolate", mode, _EXTRAPOLATIONS)
+        for mode in modes
+    )

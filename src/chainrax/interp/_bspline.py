@@ -44,9 +44,13 @@ class BSpline:
         boundary: What fixes the spline at the ends: "flat" (no slope), "line" (no
             curvature), "free" (the last two pieces are one), "periodic" or "reflect".
             None means "line" up to degree 3 and "reflect" above, where only
-            "reflect" and "periodic" exist.
+            "reflect" and "periodic" exist. But at degree 1 it means "flat", which stays
+            within the range of the samples, unless the extrapolation is "line".
         grid: Where the domain ends: "on_grid" at the outer samples, or "on_cell" half
             a step beyond them.
+        monotone: If true, a cubic never overshoots: between two samples it stays
+            between their values. This is PCHIP, as in SciPy. Only its first derivative
+            is continuous. It takes no boundary, and ends at the outer samples.
 
     Examples:
         >>> from chainrax.interp import BSpline
@@ -58,17 +62,33 @@ class BSpline:
     _: dataclasses.KW_ONLY
     boundary: str | None = None
     grid: str = "on_cell"
+    monotone: bool = False
 
     def __post_init__(self) -> None:
         degree = choice("BSpline", "degree", self.degree, range(6))
         choice("BSpline", "grid", self.grid, ("on_cell", "on_grid"))
         boundary = self.boundary
-        if boundary is None:
+        if not isinstance(self.monotone, bool):
+            raise TypeError(
+                f"BSpline: monotone must be a bool, but is {self.monotone!r}."
+            )
+        if self.monotone and (degree != 3 or boundary is not None):
+            raise ValueError(
+                f"BSpline: a monotone spline has degree 3 and no boundary, but got "
+                f"degree {degree} and {boundary!r}. Write BSpline(3, monotone=True)."
+            )
+        if boundary is None and degree != 1 and not self.monotone:
             boundary = "line" if degree <= 3 else "reflect"
         allowed = _BOUNDARIES if degree <= 3 else ("reflect", "periodic")
-        choice("BSpline", f"at degree {degree}, boundary", boundary, allowed)
+        if boundary is not None:
+            choice("BSpline", f"at degree {degree}, boundary", boundary, allowed)
         object.__setattr__(self, "degree", degree)
         object.__setattr__(self, "boundary", boundary)
+
+    def __repr__(self) -> str:
+        ends = f"boundary={self.boundary!r}, grid={self.grid!r}"
+        options = "monotone=True" if self.monotone else ends
+        return f"BSpline(degree={self.degree}, {options})"
 
 
 def make_spline(where: str, degree: int, boundary: str | None, grid: str) -> BSpline:
@@ -79,21 +99,31 @@ def make_spline(where: str, degree: int, boundary: str | None, grid: str) -> BSp
         raise ValueError(str(error).replace("BSpline", where, 1)) from None
 
 
+def settled(
+    spline: BSpline, extrapolate: str | None, usual: str = "fill"
+) -> tuple[BSpline, str]:
+    """Decide the boundary and the extrapolation, each of which suggests the other."""
+    if extrapolate is None and spline.boundary == "periodic":
+        # Only on cells is the domain a whole period.
+        return dataclasses.replace(spline, grid="on_cell"), "periodic"
+    if spline.boundary is None and spline.degree == 1:
+        boundary = "line" if extrapolate == "line" else "flat"
+        spline = dataclasses.replace(spline, boundary=boundary)
+    return spline, extrapolate or usual
+
+
 def make_axis(where: str, spline: BSpline, size: int, extrapolate: str) -> Axis:
     """The numbers for one axis of a spline."""
     degree, boundary, on_cell = spline.degree, spline.boundary, spline.grid == "on_cell"
-    least = degree + 1 if boundary == "free" and degree > 1 else 1
-    if size < least:
-        raise ValueError(
-            f"{where}: an axis of degree {degree} with the boundary {boundary!r} needs "
-            f"at least {least} samples, but has {size}. Give more, or choose otherwise."
-        )
     ends: Ends = "symmetric" if on_cell else "mirror"
     if boundary == "periodic":
         ends = "periodic"
     elif degree == 1 and boundary in ("line", "free"):
         ends = "edge"
     ends = _EQUATIONS.get((degree, str(boundary), spline.grid), ends)
+    if boundary == "free" and 1 < size <= degree:
+        # Too few samples fix only a line or a parabola, whose next difference is 0.
+        ends = (1, -2, 1) if size == 2 else (1, -3, 3, -1)
     if degree % 2 == 0:
         anchors = (0, size - 1)
     elif on_cell and ends in ("symmetric", "periodic"):

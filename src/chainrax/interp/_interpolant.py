@@ -1,94 +1,36 @@
 """`Interpolant`: a spline that is fitted once, evaluated often, trained and stored."""
 
 import dataclasses
-import functools
-import math
-import warnings
-from collections.abc import Sequence
-from typing import Any, Literal, Self
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import serialization
 from jax.typing import ArrayLike
 
 from chainrax._support.jax_internals.traces import is_tracer
-from chainrax.interp._arguments import (
-    TOLERATED_SHIFT,
-    as_array,
-    as_coordinates,
-    is_float,
-    locating_dtype,
-    saturated,
-    stacked,
-    warn_of_rounded_indices,
+from chainrax._support.validation import choice
+from chainrax.interp._arguments import as_coordinates
+from chainrax.interp._bspline import BSpline
+from chainrax.interp._digits import is_coarse, refuse_rounded_indices
+from chainrax.interp._fitted import storage
+from chainrax.interp._fitted.frame import (
+    Frame,
+    as_leaves,
+    check_units,
+    checked_unit,
+    place,
 )
-from chainrax.interp._bspline import BSpline, NoInterp
-from chainrax.interp._core.channels import from_real_channels, real_fill
-from chainrax.interp._core.edges import MAX_SLACK, rounding_error, snapped
-from chainrax.interp._core.pipeline import Pipeline, make_pipeline
-from chainrax.interp._uneven.pipeline import UnevenPipeline, make_uneven_pipeline
-from chainrax.interp._uneven.points import Points
+from chainrax.interp._fitted.held import Constant, Sealed, hold, plain
+from chainrax.interp._fitted.integral import integral
+from chainrax.interp._fitted.lookup import Lookup, derivative
+from chainrax.interp._fitted.recipe import Layout, Recipe, Spec, layout_for
+from chainrax.interp._uneven.points import check_order
 
-Spec = tuple[BSpline | NoInterp, ...]
 _STATIC = {"static": True}
-_AXES = ("origin", "spacing", "points")
-
-
-@dataclasses.dataclass(frozen=True)
-class Recipe:
-    """The options that an interpolant was given, as plain values that can be stored.
-
-    Attributes:
-        fixed_fill: A fill that is not finite, or "". See `Plan`.
-        uneven: Which of the interpolated axes have points.
-        axes: What origin, spacing and points are. "constant" ones are no leaves.
-            Traced ones must stay leaves, so their gradient is "stopped" instead.
-    """
-
-    extrapolate: tuple[str, ...]
-    prefilter: bool
-    backend: str
-    fixed_fill: str
-    uneven: tuple[int, ...] = ()
-    axes: Literal["trainable", "constant", "stopped"] = "trainable"
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if plan := state.get("plan"):  # Version 0.1 stored the whole pipeline.
-            modes = tuple(
-                "blend" if padding == "constant" else axis.extrapolate
-                for axis, (*_, padding) in zip(plan.axes, state["margins"], strict=True)
-            )
-            filtered = state["filtering"] is not None
-            state = vars(Recipe(modes, filtered, plan.backend, plan.fixed_fill))
-        vars(self).update(state)
-
-
-class Stored:
-    """The fields of a `Plan` or an `Axis` in a pickle of version 0.1."""
-
-
-@functools.lru_cache(maxsize=256)
-def pipeline_for(
-    recipe: Recipe, spec: Spec, shape: tuple[int, ...]
-) -> Pipeline | UnevenPipeline:
-    """How to fit and evaluate data of `shape`."""
-    axes = list(zip(spec, shape, strict=False))
-    splines = [kind for kind in spec if isinstance(kind, BSpline)]
-    sizes = [size for kind, size in axes if isinstance(kind, BSpline)]
-    indexed = [size for kind, size in axes if isinstance(kind, NoInterp)]
-    options: dict[str, Any] = {
-        "filtered": recipe.prefilter,
-        "backend": recipe.backend,
-        "channels": math.prod(shape[len(spec) :]),
-        "slices": math.prod(indexed) if indexed else 0,
-        "fixed_fill": recipe.fixed_fill,
-    }
-    if recipe.uneven:
-        return make_uneven_pipeline(
-            splines, sizes, recipe.extrapolate, recipe.uneven, **options
-        )
-    return make_pipeline("interpolate", splines, sizes, recipe.extrapolate, **options)
+_LEAVES = ("coefficients", "fill")
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -96,7 +38,8 @@ def pipeline_for(
 class Interpolant:
     """A fitted spline: a pytree that is called with one coordinate for each axis.
 
-    `interpolate` makes one. Coordinates broadcast against each other.
+    `interpolate` makes one. Coordinates broadcast against each other. An optimizer
+    moves origin, spacing and points only after `scale(trainable=True)`.
 
     Attributes:
         coefficients: The spline's coefficients. The `NoInterp` axes are merged into
@@ -125,245 +68,293 @@ class Interpolant:
     spec: Spec = dataclasses.field(metadata=_STATIC)
     _recipe: Recipe = dataclasses.field(metadata=_STATIC)
     _dtype: jnp.dtype = dataclasses.field(metadata=_STATIC)
-    points: Points | None = None
+    points: tuple[jax.Array | None, ...] | None = None
+
+    def __post_init__(self) -> None:
+        if self._recipe.axes != "trainable":
+            vars(self).update(self._frame.map(hold)._asdict())
 
     def __call__(self, *coords: ArrayLike) -> jax.Array:
         """The values: the shape that the coordinates broadcast to, then a value's."""
-        return _derivative(self, self._checked(coords), 0)
+        return self._derivative(coords, 0)
 
     def gradient(self, *coords: ArrayLike) -> jax.Array:
         """The first derivatives, with a last axis over the interpolated dimensions."""
-        return _derivative(self, self._checked(coords), 1)
+        return self._derivative(coords, 1)
 
     def hessian(self, *coords: ArrayLike) -> jax.Array:
         """The second derivatives, with two last axes over the interpolated ones."""
-        return _derivative(self, self._checked(coords), 2)
+        return self._derivative(coords, 2)
+
+    def integral(
+        self, lower: ArrayLike, upper: ArrayLike, *others: ArrayLike, axis: int = 0
+    ) -> jax.Array:
+        """The definite integral along one axis, exact up to rounding.
+
+        Beyond the domain it integrates the extrapolation, so by default it is NaN
+        there. A call passes over the whole axis once for each point of `others`.
+
+        Args:
+            lower: Where it starts. The limits and `others` broadcast.
+            upper: Where it ends. If that is below `lower`, the sign changes.
+            others: A coordinate for each other axis of the spec, in order.
+            axis: The interpolated axis of the data to integrate along.
+
+        Examples:
+            >>> from chainrax.interp import BSpline, interpolate
+            >>> speed = interpolate([0.0, 4.0, 4.0], BSpline(1), points=[0, 1, 3])
+            >>> speed.integral(0.0, [1.0, 3.0]).round(4).tolist()
+            [2.0, 10.0]
+        """
+        where, dims, rank = "Interpolant.integral", self._layout.dims, len(self.spec)
+        dim = choice(where, "axis", axis, [*dims, *(d - rank for d in dims)]) % rank
+        monotone = [d for d in dims if getattr(self.spec[d], "monotone", False)]
+        if monotone and monotone[0] != dim:
+            raise ValueError(
+                f"{where}: axis {monotone[0]} is monotone, so the spline is no "
+                f"piecewise polynomial along axis {dim}. Integrate along axis "
+                f"{monotone[0]}, or put the axis to integrate first and make it "
+                "monotone too."
+            )
+        if len(others) != rank - 1:
+            raise ValueError(
+                f"{where}: after the two limits, data of shape {self.shape} takes "
+                f"{rank - 1} coordinates, one for each other axis of its spec, but got "
+                f"{len(others)}."
+            )
+        coords = [[x] for x in others]
+        coords.insert(dim, [lower, upper])
+        return integral(*self._lookup(where, coords), dims.index(dim))
 
     def scale(
         self,
         *,
-        origin: ArrayLike | Sequence[ArrayLike] = 0.0,
-        spacing: ArrayLike | Sequence[ArrayLike] = 1.0,
-        trainable: bool = True,
+        origin: ArrayLike | Sequence[ArrayLike] | None = None,
+        spacing: ArrayLike | Sequence[ArrayLike] | None = None,
+        trainable: bool = False,
     ) -> Self:
         """The same spline, with sample k of an axis at `origin + k * spacing`.
 
         Derivatives are then in those units too. On an uneven axis, the sample's point
-        stands for k.
+        stands for k. Gradients by the values given here are true in either case.
 
         Args:
-            origin: One number, or one for each interpolated axis.
-            spacing: Likewise.
-            trainable: If false, origin, spacing and points are constants and no leaves,
-                so no optimizer moves them and no checkpoint holds them. Use it to fit
-                the coefficients.
+            origin: One number, or one for each interpolated axis. None keeps the
+                spline's own, which is 0 at first.
+            spacing: Likewise, and 1 at first.
+            trainable: If true, origin, spacing and points are plain leaves, which an
+                optimizer moves and Orbax stores, and which may differ between splines
+                of one pytree structure.
         """
-        count, units = len(self._recipe.extrapolate), {}
-        # Under `jit`, numbers that are constants must stay so.
-        with jax.ensure_compile_time_eval():
-            for name, value in (("origin", origin), ("spacing", spacing)):
-                array = as_array("Interpolant.scale", name, value, real=True)
-                if array.shape not in ((), (count,)):
-                    raise ValueError(
-                        f"Interpolant.scale: {name} must be one number, or one for "
-                        f"each of the {count} interpolated axes, but has shape "
-                        f"{array.shape}."
-                    )
-                dtype = locating_dtype(array, self.coefficients)
-                units[name] = jnp.broadcast_to(array.astype(dtype), (count,))
-        _check_units(**units)
-        is_traced = any(map(is_tracer, jax.tree.leaves((units, self.points))))
-        axes: Any = "trainable" if trainable else "stopped" if is_traced else "constant"
+        frame, count = self._frame.map(plain), len(self._layout.dims)
+        if origin is not None or spacing is not None:
+            kept = (0.0, 1.0) if frame.origin is None else frame[:2]
+            start = checked_unit("origin", kept[0] if origin is None else origin, count)
+            step = checked_unit(
+                "spacing", kept[1] if spacing is None else spacing, count
+            )
+            check_units("Interpolant.scale", start, step)
+            if isinstance(start, jax.Array) and is_tracer(start) and not trainable:
+                # It cannot be refused for a lack of digits.
+                fixed = jax.lax.stop_gradient((start, jnp.asarray(step, start.dtype)))
+                start = jnp.where(is_coarse(*fixed, start.dtype), jnp.nan, start)
+            frame = Frame(start, step, frame.points)  # type: ignore[arg-type]
+        axes_points: tuple[Any, ...] = frame.points or ()
+        for dim, points in zip(self._layout.dims, axes_points, strict=False):
+            if not trainable and not is_tracer(points) and np.ndim(points) == 1:
+                # They may have been trained, and no lookup will check them again.
+                name = f"the points of axis {dim}"
+                check_order("Interpolant.scale", name, np.asarray(points))
+        frame = as_leaves(frame, self.coefficients) if trainable else frame.map(hold)
+        axes: Any = "trainable" if trainable else "constant"
         recipe = dataclasses.replace(self._recipe, axes=axes)
-        return dataclasses.replace(
-            self, origin=units["origin"], spacing=units["spacing"], _recipe=recipe
-        )
+        return self._with(**frame._asdict(), _recipe=recipe)
 
     def __repr__(self) -> str:
         return f"Interpolant({self._dtype}{list(self.shape)}, {self.spec})"
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_recipe": vars(self._recipe)}
+    @property
+    def _frame(self) -> Frame:
+        return Frame(*map(vars(self).get, Frame._fields))
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if isinstance(state["_recipe"], dict):
-            vars(self)["_recipe"] = Recipe(**state["_recipe"])
+    @property
+    def _layout(self) -> Layout:
+        return layout_for(self._recipe, self.spec, self.shape)
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
-        """Take the pytree apart, for JAX."""
-        names = _leaf_fields(self._recipe)
-        constants = None
-        if self._recipe.axes == "constant":
-            arrays, structure = jax.tree.flatten([getattr(self, n) for n in _AXES])
-            contents = tuple((x.dtype, np.asarray(x).tobytes()) for x in arrays)
-            constants = structure, contents
-        children = [(jax.tree_util.GetAttrKey(n), getattr(self, n)) for n in names]
-        return children, (self.shape, self.spec, self._recipe, self._dtype, constants)
+    def _with(self, **changes: Any) -> Self:
+        """A copy that looks at no leaf, since any may be a placeholder."""
+        copy = object.__new__(type(self))
+        vars(copy).update(vars(self), **changes)
+        return copy
 
-    @classmethod
-    def tree_unflatten(cls, static: tuple[Any, ...], children: Sequence[Any]) -> Self:
-        """Put the pytree together, for JAX."""
-        shape, spec, recipe, dtype, constants = static
-        fields = dict(zip(_leaf_fields(recipe), children, strict=True))
-        if constants:
-            structure, contents = constants
-            arrays = [np.frombuffer(content, kind) for kind, content in contents]
-            fields.update(zip(_AXES, structure.unflatten(arrays), strict=True))
-        return cls(**fields, shape=shape, spec=spec, _recipe=recipe, _dtype=dtype)
-
-    def _axes(self) -> dict[str, Any]:
-        """The origin, the spacing and the points, by the end of their paths."""
-        named = {".origin": self.origin, ".spacing": self.spacing}
-        named |= {f".points[{k}]": x for k, x in enumerate(self.points or ())}
-        return {name: x for name, x in named.items() if x is not None}
-
-    def _without_axes(self) -> Self:
-        """What is left to store beside `_axes`."""
-        return dataclasses.replace(self, origin=None, spacing=None, points=None)
-
-    def _options(self) -> dict[str, str]:
-        """The constants that decide what the coefficients mean."""
-        return {"shape": str(self.shape), "spec": str(self.spec)}
-
-    def _with_first_defaults(self, has_fill: bool) -> Self:
-        """Read the options that were left open as the first releases did."""
-        return self
-
-    def _restored(
-        self, where: str, bare: Self, axes: dict[str, np.ndarray], complete: bool
-    ) -> Self:
-        """This spline with what was stored of `_without_axes` and of `_axes`."""
-        own = self._axes()
-        if extra := axes.keys() - own.keys():
-            raise ValueError(f"{where} has {min(extra)}, which the model lacks.")
-        own |= {name: x.astype(own[name].dtype) for name, x in axes.items()}
-        points = self.points and tuple(
-            own.get(f".points[{k}]") for k in range(len(self.points))
-        )
-        origin, spacing = own.get(".origin"), own.get(".spacing")
-        return dataclasses.replace(bare, origin=origin, spacing=spacing, points=points)
-
-    def _checked(self, coords: Sequence[ArrayLike]) -> list[jax.Array]:
+    def _derivative(self, coords: Sequence[ArrayLike], order: int) -> jax.Array:
         if len(coords) != len(self.spec):
             raise ValueError(
                 f"Interpolant: data of shape {self.shape} takes {len(self.spec)} "
                 f"coordinates, one argument for each axis of its spec, but got "
                 f"{len(coords)}."
             )
-        arrays = as_coordinates("Interpolant", coords)
-        axes = zip(arrays, self.shape, self.spec, strict=False)
-        smooth = [(x, size) for x, size, kind in axes if isinstance(kind, BSpline)]
-        warn_of_rounded_indices("Interpolant", *zip(*smooth, strict=True))
-        return arrays
+        lookup, indices, columns = self._lookup("Interpolant", [[x] for x in coords])
+        return derivative(lookup, indices, [x for (x,) in columns], order)
 
-
-def _leaf_fields(recipe: Recipe) -> tuple[str, ...]:
-    if recipe.axes == "constant":
-        return "coefficients", "fill"
-    # Orbax notes even a None, so an even spline with `points` would fit no old file.
-    return "coefficients", "fill", *(_AXES if recipe.uneven else _AXES[:2])
-
-
-def _check_units(origin: jax.Array, spacing: jax.Array) -> None:
-    if is_tracer(spacing):
-        return
-    steps = np.abs(np.asarray(spacing))
-    if not np.all(steps > 0):
-        raise ValueError(f"Interpolant.scale: spacing is {spacing}, but must not be 0.")
-    if not is_tracer(origin) and np.any(
-        np.spacing(np.abs(np.asarray(origin))) / 2 > TOLERATED_SHIFT * steps
-    ):
-        warnings.warn(
-            f"Interpolant.scale: near the origin {origin}, {origin.dtype} rounds "
-            f"coordinates by more than {TOLERATED_SHIFT:.0%} of the spacing {spacing}. "
-            "Subtract the origin from your coordinates first, or turn on "
-            "jax_enable_x64.",
-            stacklevel=3,
+    def _lookup(
+        self, where: str, coords: Sequence[Sequence[ArrayLike]]
+    ) -> tuple[Lookup, list[jax.Array], list[list[jax.Array]]]:
+        """Check each axis's coordinates. Those of `NoInterp` axes come apart."""
+        layout = self._layout
+        flat = iter(as_coordinates(where, [x for entry in coords for x in entry]))
+        arrays = [[next(flat) for _ in entry] for entry in coords]
+        given = [coords[dim] for dim in layout.dims]
+        columns = [arrays[dim] for dim in layout.dims]
+        placement, placed = place(
+            where, self._frame, layout, self.shape, given, columns
         )
+        if self._frame.origin is None:
+            sizes = [self.shape[dim] for dim in layout.dims]
+            refuse_rounded_indices(where, [x[0] for x in placed], sizes)
+        static = self.shape, self.spec, self._recipe, self._dtype
+        indices = [x[0] for dim, x in enumerate(arrays) if dim not in layout.dims]
+        return Lookup(self.coefficients, self.fill, placement, *static), indices, placed
 
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
+        """Take the pytree apart, for JAX."""
+        frame = self._frame
+        constants = frame.map(lambda x: x if isinstance(x, Constant) else None)
+        leaves = frame.map(lambda x: None if isinstance(x, Constant) else x)
+        # Orbax notes even a None, so these are the fields that its files have.
+        names = Frame._fields[: 3 if self._recipe.uneven else 2]
+        if self._recipe.axes != "trainable" and not leaves.named():
+            names = ()
+        fields = {name: vars(self)[name] for name in _LEAVES}
+        fields |= {name: getattr(leaves, name) for name in names}
+        children = [(jax.tree_util.GetAttrKey(n), x) for n, x in fields.items()]
+        return children, (self.shape, self.spec, self._recipe, self._dtype, constants)
 
-def _merged_index(indices: list[tuple[jax.Array, int]], like: jax.Array) -> jax.Array:
-    """The `NoInterp` indices as one, which is -1 if any is out of range."""
-    which, is_valid = jnp.zeros_like(like, jnp.int32), jnp.array(True)
-    for index, size in indices:
-        if is_float(index):
-            index = jnp.round(jnp.nan_to_num(index, nan=-1)).astype(jnp.int32)
-        index = saturated(index, jnp.int32)
-        which, is_valid = which * size + index, is_valid & (index >= 0) & (index < size)
-    return jnp.where(is_valid, which, -1)
-
-
-def _unscaled(
-    x: jax.Array,
-    units: tuple[jax.Array, jax.Array] | None,
-    ends: tuple[ArrayLike, ...],
-    points: jax.Array | None,
-) -> jax.Array:
-    """One axis's coordinates as indices or points, with rounding at its ends undone."""
-    operands = [x, *(units or ()), *([] if points is None else [points])]
-    floats = list(filter(is_float, operands))
-    if not floats:
-        return x
-    dtype = locating_dtype(*operands)
-    x, magnitude = x.astype(dtype), jnp.zeros((), dtype)
-    if units:
-        origin, spacing = (unit.astype(dtype) for unit in units)
-        is_finite = jnp.isfinite(x)
-        scaled = (jnp.where(is_finite, x, 0) - origin) / spacing
-        x = jnp.where(is_finite, scaled, x * jax.lax.stop_gradient(jnp.sign(spacing)))
-        magnitude = abs(origin / spacing)
-    first, last = (jnp.asarray(end, dtype) for end in ends)
-    error = max(rounding_error(array.dtype) for array in floats)
-    slack = error * (magnitude + jnp.maximum(abs(first), abs(last)))
-    steps = (
-        (-1, 1) if points is None else (points[0] - points[1], points[-1] - points[-2])
-    )
-    for end, step in zip((first, last), steps, strict=True):
-        outward = jnp.asarray(step, dtype)
-        x = snapped(
-            x, end, jnp.sign(outward) * jnp.minimum(slack, MAX_SLACK * abs(outward))
+    @classmethod
+    def tree_unflatten(cls, static: tuple[Any, ...], children: Sequence[Any]) -> Self:
+        """Put the pytree together, for JAX."""
+        shape, spec, recipe, dtype, constants = static
+        fields = dict(zip((*_LEAVES, *Frame._fields), children, strict=False))
+        for name in ("origin", "spacing"):
+            fields[name] = getattr(constants, name) or fields.get(name)
+        leaves = fields.get("points", constants.points)
+        fields["points"] = constants.points and tuple(
+            constant or leaf
+            for constant, leaf in zip(constants.points, leaves, strict=True)
         )
-    return x
+        spline = object.__new__(cls)
+        vars(spline).update(
+            fields, shape=shape, spec=spec, _recipe=recipe, _dtype=dtype
+        )
+        return spline
+
+    def __getstate__(self) -> dict[str, Any]:
+        frame = self._frame.map(lambda x: vars(x) if type(x) is Sealed else plain(x))
+        return vars(self) | frame._asdict() | {"_recipe": vars(self._recipe)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if isinstance(recipe := state["_recipe"], dict):
+            # Traced axes that were not trainable used to be called "stopped".
+            if recipe["axes"] == "stopped":
+                recipe["axes"] = "constant"
+            vars(self)["_recipe"] = Recipe(**recipe)
+        frame = self._frame.map(lambda x: Sealed(**x) if type(x) is dict else x)
+        vars(self).update(frame._asdict())
+        self.__post_init__()
+
+    # `layers.save` and `layers.load` call these, since the axes may be no leaves.
+
+    def _axes(self) -> dict[str, Any]:
+        """The origin, the spacing and the points, by the end of their paths."""
+        return storage.arrays_of(self._frame)
+
+    def _without_axes(self) -> Self:
+        """What is left to store beside `_axes`."""
+        return self._with(origin=None, spacing=None, points=None)
+
+    def _options(self) -> dict[str, str]:
+        """The constants that decide the values, as strings that files hold."""
+        layout, recipe = self._layout, self._recipe
+        kinds = ["indexed"] * len(self.spec)
+        for dim, spline in zip(layout.dims, layout.splines, strict=True):
+            ends = "monotone" if spline.monotone else f"{spline.boundary} {spline.grid}"
+            kinds[dim] = f"degree {spline.degree} {ends}"
+        return {
+            "shape": " x ".join(map(str, self.shape)),
+            "dtype": self._dtype.name,
+            "spec": ", ".join(kinds),
+            "extrapolate": ", ".join(layout.modes),
+            "prefilter": str(recipe.prefilter),
+            "fill": layout.pipeline.fixed_fill or "finite",
+        }
+
+    def _with_first_defaults(self, has_fill: bool) -> Self:
+        """Read the options that were left open as the first releases did."""
+        spec = tuple(
+            dataclasses.replace(kind, boundary="line")
+            if isinstance(kind, BSpline) and (kind.degree, kind.boundary) == (1, None)
+            else kind
+            for kind in self.spec
+        )
+        modes, fill = self._recipe.extrapolate, self.fill
+        recipe = dataclasses.replace(
+            self._recipe, extrapolate=tuple(mode or "fill" for mode in modes)
+        )
+        if None in modes and has_fill and fill is None:  # Wrapping needs no fill.
+            recipe = dataclasses.replace(recipe, fixed_fill="")
+            fill = jnp.zeros((), self.coefficients.dtype)
+        return self._with(spec=spec, _recipe=recipe, fill=fill)
+
+    def _restored(
+        self, where: str, bare: Self, axes: Mapping[str, np.ndarray], complete: bool
+    ) -> Self:
+        """This spline with what was stored of `_without_axes` and of `_axes`."""
+        dims, recipe, like = self._layout.dims, self._recipe, self._frame
+        lengths = dict.fromkeys((".origin", ".spacing"), len(dims))
+        lengths |= {f".points[{k}]": self.shape[dims[k]] for k in recipe.uneven}
+        if axes and not like.named():  # It was never scaled, so never made trainable.
+            recipe = dataclasses.replace(recipe, axes="constant")
+        is_trainable = recipe.axes == "trainable"
+        frame = storage.restored(where, like, is_trainable, lengths, axes, complete)
+        leaves = {name: getattr(bare, name) for name in _LEAVES}
+        return self._with(**leaves, **frame._asdict(), _recipe=recipe)
 
 
-@functools.partial(jax.jit, static_argnums=2, inline=True)
-def _derivative(spline: Interpolant, coords: list[jax.Array], order: int) -> jax.Array:
-    pipeline = pipeline_for(spline._recipe, spline.spec, spline.shape)
-    count, coefficients = len(spline._recipe.extrapolate), spline.coefficients
-    units = None if spline.origin is None else (spline.origin, spline.spacing)
-    units, points = jax.tree.map(jnp.asarray, (units, spline.points or (None,) * count))
-    if spline._recipe.axes == "stopped":
-        units, points = jax.lax.stop_gradient((units, points))
-    fill = jnp.zeros((), coefficients.dtype) if spline.fill is None else spline.fill
-    fill = real_fill(fill, spline._dtype, coefficients.shape[-1])
-
-    coords = jnp.broadcast_arrays(*coords)
-    axes = list(zip(coords, spline.spec, spline.shape, strict=False))
-    indices = [(x, size) for x, kind, size in axes if isinstance(kind, NoInterp)]
-    which = _merged_index(indices, coords[0])
-    columns = [x for x, kind, _ in axes if isinstance(kind, BSpline)]
-    domains = (
-        pipeline.domains if isinstance(pipeline, Pipeline) else pipeline.ends(points)
+def _held_field(name: str) -> property:
+    """A field that shows plain arrays, however the interpolant holds them."""
+    return property(
+        lambda spline: plain(vars(spline)[name]),
+        lambda spline, value: vars(spline).update({name: value}),
     )
-    columns = [
-        _unscaled(x, units and (units[0][k], units[1][k]), domains[k], points[k])
-        for k, x in enumerate(columns)
-    ]
-    if isinstance(pipeline, Pipeline):
-        places = stacked(columns)
-        if indices:  # float32 holds every index of a slice.
-            places = jnp.concatenate(
-                [which[..., None].astype(places.dtype), places], -1
+
+
+for _name in Frame._fields:
+    setattr(Interpolant, _name, _held_field(_name))
+
+
+def _to_state_dict(spline: Interpolant) -> dict[str, Any]:
+    state = {n: serialization.to_state_dict(getattr(spline, n)) for n in _LEAVES}
+    axes = {name[1:]: x for name, x in spline._axes().items()}
+    return state | axes | {"options": spline._options()}
+
+
+def _from_state_dict(like: Interpolant, state: dict[str, Any]) -> Interpolant:
+    where = f"Interpolant: {serialization.current_path()}"
+    for name, option in like._options().items():
+        if (saved := state["options"].get(name)) != option:
+            raise ValueError(
+                f"{where} was saved with the {name} {saved}, but the target has "
+                f"{option}. Build it as it was saved."
             )
-        values = pipeline.evaluate(coefficients, places, fill, 0, order)
-    else:
-        columns = [x.astype(locating_dtype(x, coefficients)) for x in columns]
-        values = pipeline.evaluate(coefficients, points, which, columns, fill, order)
+    leaves = {
+        name: serialization.from_state_dict(getattr(like, name), state[name], name)
+        for name in _LEAVES
+    }
+    axes = {f".{n}": x for n, x in state.items() if n not in (*_LEAVES, "options")}
+    return like._restored(where, like._with(**leaves), axes, complete=True)
 
-    for dim in range(values.ndim - order, values.ndim) if units else ():
-        others = [k for k in range(values.ndim) if k != dim]
-        values /= jnp.expand_dims(units[1], others).astype(values.dtype)
-    values = from_real_channels(values, spline._dtype, -1 - order)
-    value_shape = spline.shape[len(spline.spec) :]
-    return values.reshape(which.shape + value_shape + (count,) * order)
+
+serialization.register_serialization_state(
+    Interpolant, _to_state_dict, _from_state_dict
+)

@@ -4,27 +4,35 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from chainrax._support.jax_internals.traces import is_tracer
 from chainrax._support.messages import describe
 from chainrax._support.validation import per_axis
 from chainrax.interp._arguments import (
     as_array,
     checked_extrapolations,
     checked_fill,
+    on_host,
     result_dtype,
 )
 from chainrax.interp._bspline import BSpline, NoInterp
 from chainrax.interp._core.channels import real_channels, real_fill
 from chainrax.interp._core.pipeline import Pipeline
-from chainrax.interp._interpolant import Interpolant, Recipe, pipeline_for
+from chainrax.interp._digits import checked_samples
+from chainrax.interp._fitted.held import Constant, hold
+from chainrax.interp._fitted.recipe import Recipe, layout_for
+from chainrax.interp._interpolant import Interpolant
 from chainrax.interp._uneven.pipeline import UnevenPipeline
-from chainrax.interp._uneven.points import Points, checked_points
+from chainrax.interp._uneven.points import checked_points, far_start
+
+# By how many rounding errors a periodic axis's last sample may differ from its first.
+_SEAM = 64
 
 
 def interpolate(
@@ -32,7 +40,7 @@ def interpolate(
     spec: BSpline | Sequence[BSpline | NoInterp] = BSpline(),  # noqa: B008 (immutable)
     *,
     points: Sequence[ArrayLike | Sequence[float] | None] | ArrayLike | None = None,
-    extrapolate: str | Sequence[str] = "fill",
+    extrapolate: str | Sequence[str | None] | None = None,
     fill: ArrayLike | Sequence[float] = math.nan,
     prefilter: bool = True,
     backend: str = "auto",
@@ -45,7 +53,8 @@ def interpolate(
             `NoInterp()`. If the list is shorter, the other axes hold a vector value.
         points: For each interpolated axis, the strictly monotonic positions of its
             samples, or None for 0, 1, 2, .... An axis with points ends at the outer
-            ones, and takes degree 0, 1 or 3 and the boundary "line", "flat" or "free".
+            ones, and takes degree 0, 1 or 3 and any boundary but "reflect". If it is
+            "periodic", its last sample must repeat the first, one period later.
         extrapolate: As for `sample`; one value, or one for each interpolated axis.
         fill: The value outside, and for a `NoInterp` index that is out of range: a
             scalar, or of a vector value's shape.
@@ -68,7 +77,7 @@ def interpolate(
         [4.0, 1.0]
     """
     where = "interpolate"
-    data = as_array(where, "data", data)
+    given, data = data, as_array(where, "data", data)
     count = min(len(spec), data.ndim) if isinstance(spec, tuple | list) else data.ndim
     spec = per_axis(where, "spec", spec, count)
     for entry in spec:
@@ -88,28 +97,59 @@ def interpolate(
         extrapolate = [extrapolate[dim] for dim in smooth]
     modes = per_axis(where, "extrapolate", extrapolate, len(smooth))
     positions = _positions(points, smooth, data.shape[: len(spec)])
+    uneven = tuple(k for k, x in enumerate(positions) if x is not None)
     recipe = Recipe(
-        checked_extrapolations(where, modes),
+        tuple(
+            mode or (None if spec[dim].boundary == "periodic" else "fill")
+            for dim, mode in zip(
+                smooth, checked_extrapolations(where, modes), strict=True
+            )
+        ),
         bool(prefilter),
         backend,
         # As a leaf, a fill that is not finite would spoil optimizers and checks.
         str(fill) if isinstance(fill, float) and not math.isfinite(fill) else "",
-        tuple(k for k, x in enumerate(positions) if x is not None),
+        uneven,
+        "constant" if uneven else "trainable",
     )
-    pipeline, dtype = pipeline_for(recipe, spec, data.shape), result_dtype(data)
+    layout, dtype = layout_for(recipe, spec, data.shape), result_dtype(data)
+    if jnp.iscomplexobj(data) and any(spline.monotone for spline in layout.splines):
+        raise TypeError(
+            f"{where}: a monotone spline needs real data, but got {data.dtype}. Put "
+            "the real and the imaginary part along one more axis."
+        )
+    are_labels = all(spline.degree == 0 for spline in layout.splines)
+    data = checked_samples(where, given, data, dtype, are_labels)
+    filtered = [
+        dim
+        for dim, spline in zip(smooth, layout.splines, strict=True)
+        if prefilter and spline.degree > 1 and not spline.monotone
+    ]
+    _refuse_holes(given, data, filtered)
+    for k in uneven:
+        if layout.splines[k].boundary == "periodic" and prefilter:
+            data = _closed(data, smooth[k], dtype)
     value_shape = data.shape[len(spec) :]
     checked = checked_fill(
         where, 0.0 if recipe.fixed_fill else fill, dtype, value_shape
     )
-    recipe = dataclasses.replace(recipe, fixed_fill=pipeline.fixed_fill)
+    recipe = dataclasses.replace(
+        recipe, fixed_fill=recipe.fixed_fill or layout.pipeline.fixed_fill
+    )
 
     arranged = data.transpose(*indexed, *smooth, *range(len(spec), data.ndim)).reshape(
         *([-1] if indexed else []),
         *(data.shape[dim] for dim in smooth),
         math.prod(value_shape),
     )
+    held = [None if x is None else hold(x) for x in positions]
+    # A fit depends only on the gaps between the points.
+    arrays = [
+        own.less(far_start(own.values)) if isinstance(own, Constant) else x
+        for own, x in zip(held, positions, strict=True)
+    ]
     return Interpolant(
-        _fit(pipeline, dtype, arranged, checked, positions),
+        _fit(layout.pipeline, dtype, arranged, checked, arrays),
         None if recipe.fixed_fill else checked,
         None,
         None,
@@ -117,11 +157,60 @@ def interpolate(
         spec,
         recipe,
         dtype,
-        positions if recipe.uneven else None,
+        cast(Any, tuple(held)) if uneven else None,
     )
 
 
-def _positions(points: Any, smooth: list[int], sizes: tuple[int, ...]) -> Points:
+def _refuse_holes(given: object, data: jax.Array, filtered: list[int]) -> None:
+    """Refuse a NaN that the prefilter would spread over known samples, if it shows."""
+    host = on_host(given)
+    values = data if host is None else host
+    if (
+        not filtered
+        or is_tracer(values)
+        or not jnp.issubdtype(values.dtype, jnp.inexact)
+    ):
+        return
+    xp: Any = jnp if host is None else np
+    with jax.ensure_compile_time_eval():
+        is_known = xp.isfinite(values)
+        if is_known.all():
+            return
+        is_hole = ~is_known & is_known.any(tuple(filtered), keepdims=True)
+        if is_hole.any():
+            index = tuple(xp.argwhere(is_hole)[0].tolist())
+            raise ValueError(
+                f"interpolate: data{list(index)} is {values[index]}, and above degree "
+                "1 the prefilter would spread that over the known samples. Use "
+                "BSpline(1), BSpline(3, monotone=True) or prefilter=False, which keep "
+                "it local, or fill the holes first."
+            )
+
+
+def _closed(data: jax.Array, dim: int, dtype: jnp.dtype) -> jax.Array:
+    """Check that the last sample along `dim` repeats the first.
+
+    Traced data cannot be refused, and becomes NaN where it does not.
+    """
+    xp: Any = jnp if is_tracer(data) else np
+    values = xp.asarray(data).astype(dtype)
+    first, last = (xp.take(values, xp.array([k]), dim) for k in (0, -1))
+    size = xp.where(xp.isfinite(values), abs(values), 0).max(dim, keepdims=True)
+    is_open = abs(last - first) > min(_SEAM * float(jnp.finfo(dtype).eps), 0.01) * size
+    if xp is jnp:
+        return jnp.where(is_open, jnp.nan, values)
+    if is_open.any():
+        raise ValueError(
+            f"interpolate: axis {dim} is periodic and has points, so its last sample "
+            f"must repeat its first, but {last[is_open][0]} is not "
+            f"{first[is_open][0]}. Append the first sample, one period after its point."
+        )
+    return data
+
+
+def _positions(
+    points: Any, smooth: list[int], sizes: tuple[int, ...]
+) -> tuple[np.ndarray | jax.Array | None, ...]:
     """The checked points of each interpolated axis, whose dimensions are `smooth`."""
     if points is None:
         return (None,) * len(smooth)
@@ -148,10 +237,11 @@ def _fit(
     dtype: jnp.dtype,
     data: jax.Array,
     fill: jax.Array,
-    points: Points,
+    points: list[jax.Array | None],
 ) -> jax.Array:
     data = real_channels(data)
     fill = real_fill(fill, dtype, data.shape[-1])
     if isinstance(pipeline, Pipeline):
         return pipeline.fit(data, fill)
-    return pipeline.fit(data, fill, points)
+    # XLA takes long to fold constants, and there may be millions.
+    return pipeline.fit(data, fill, jax.lax.optimization_barrier(points))

@@ -15,9 +15,10 @@ from chainrax.interp._arguments import (
     checked_fill,
     result_dtype,
 )
-from chainrax.interp._bspline import make_spline
+from chainrax.interp._bspline import make_spline, settled
 from chainrax.interp._core.dispatch import alike
 from chainrax.interp._core.pipeline import Pipeline, make_pipeline
+from chainrax.interp._digits import checked_samples
 
 
 def sample(
@@ -27,12 +28,15 @@ def sample(
     *,
     boundary: str | Sequence[str | None] | None = None,
     grid: str | Sequence[str] = "on_cell",
-    extrapolate: str | Sequence[str | None] | None = "fill",
+    extrapolate: str | Sequence[str | None] | None = None,
     fill: ArrayLike | Sequence[float] = 0.0,
     prefilter: bool = True,
     backend: str = "auto",
 ) -> jax.Array:
     """Sample each image of a batch through a B-spline, at coordinates of its own.
+
+    Above degree 1 each call filters the whole of every image. For repeated lookups in
+    the same data, use `interpolate`.
 
     It is differentiable in the images, the coordinates and the fill, in both modes
     and to any order. `degree`, `boundary`, `grid` and `extrapolate` take one value, or
@@ -46,10 +50,12 @@ def sample(
         boundary: See `BSpline`.
         grid: See `BSpline`.
         extrapolate: Outside the domain: "fill" (a hard cut), "blend" (the samples go
-            on with `fill`), "flat", "line", "periodic" or "reflect".
+            on with `fill`), "flat", "line", "periodic" or "reflect". None means
+            "periodic" along a periodic boundary, and otherwise "fill".
         fill: The value outside, for "fill" and "blend": one, or one for each channel.
         prefilter: If false, the pixels are the coefficients, and degrees above 1 blur.
-        backend: "native" for the CPU kernel, "xla", or "auto" for the first that can.
+        backend: "native" for chainrax's own kernels, on a CPU or an NVIDIA GPU; "xla";
+            or "auto" for the kernel on a CPU and XLA operations elsewhere.
 
     Returns:
         An array of shape `(N, *out, C)` and the images' dtype; float32 for integers.
@@ -62,12 +68,14 @@ def sample(
         >>> interp.sample(ramp, points, degree=1).ravel()
         Array([3.5, 0. ], dtype=float32)
     """
-    images = as_array("sample", "images", images)
+    given, images = images, as_array("sample", "images", images)
     coords = as_array("sample", "coords", coords, real=True)
     check_batches("sample", "coords", images, coords)
     options = degree, boundary, grid, extrapolate, prefilter, backend
     pipeline = _plan("sample", images.shape[1:], *options)
     dtype = result_dtype(images, coords)
+    are_labels = all(axis.width == 1 for axis in pipeline.plan.axes)
+    images = checked_samples("sample", given, images, dtype, are_labels)
     fill = checked_fill("sample", fill, dtype, images.shape[-1:])
     return pipeline.run(images, coords, fill, 1, dtype)
 
@@ -80,15 +88,17 @@ def splat(
     *,
     boundary: str | Sequence[str | None] | None = None,
     grid: str | Sequence[str] = "on_cell",
-    extrapolate: str | Sequence[str] = "blend",
+    extrapolate: str | Sequence[str | None] | None = None,
     prefilter: bool = False,
     backend: str = "auto",
 ) -> jax.Array:
     """Spread values at scattered points over the pixels around them, and sum.
 
     It is the transpose of `sample` with the same options and a fill of 0, and has the
-    same derivatives. With the defaults no weight is negative, a point whose window is
-    inside keeps its mass, and whatever falls outside is dropped.
+    same derivatives. But the defaults differ: they transpose `sample` with `degree=1`,
+    `extrapolate="blend"` and `prefilter=False`. So no weight is negative, a point whose
+    window is inside keeps its mass, and whatever falls outside is dropped, or wraps
+    round a periodic boundary.
 
     Args:
         values: Of shape `(N, *points, C)`.
@@ -123,7 +133,7 @@ def splat(
             f"has shape {coords.shape}. Channels and coordinates go last."
         )
     options = degree, boundary, grid, extrapolate, prefilter, backend
-    pipeline = _plan("splat", (*shape, values.shape[-1]), *options, fill_is_zero=True)
+    pipeline = _plan("splat", (*shape, values.shape[-1]), *options, is_splat=True)
     return _transposed(
         pipeline, values.astype(result_dtype(values, coords)), coords, shape
     )
@@ -182,19 +192,22 @@ def _plan(
     extrapolate: str | Sequence[str | None] | None,
     prefilter: bool,
     backend: str,
-    fill_is_zero: bool = False,
+    is_splat: bool = False,
 ) -> Pipeline:
     """Check the options, and plan the sampling of one image `(*spatial, C)`."""
     *sizes, channels = image_shape
     options = {"degree": degree, "boundary": boundary, "grid": grid}
     by_axis = [per_axis(where, name, x, len(sizes)) for name, x in options.items()]
     modes = per_axis(where, "extrapolate", extrapolate, len(sizes))
-    modes = checked_extrapolations(where, [m or "fill" for m in modes])
-    if fill_is_zero and not prefilter:
+    splines = [make_spline(where, *choices) for choices in zip(*by_axis, strict=True)]
+    settle = functools.partial(settled, usual="blend" if is_splat else "fill")
+    pairs = map(settle, splines, checked_extrapolations(where, modes))
+    decided, modes = zip(*pairs, strict=True)
+    if is_splat and not prefilter:  # Its fill is 0.
         modes = tuple("zeros" if mode == "blend" else mode for mode in modes)
     return make_pipeline(
         where,
-        [make_spline(where, *choices) for choices in zip(*by_axis, strict=True)],
+        decided,
         sizes,
         modes,
         filtered=bool(prefilter),

@@ -1,13 +1,15 @@
 """`map_coordinates`, with SciPy's results."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
+from chainrax._support.jax_internals.traces import is_tracer
 from chainrax._support.validation import choice
 from chainrax.interp._arguments import (
     as_array,
@@ -18,11 +20,11 @@ from chainrax.interp._arguments import (
     result_dtype,
     saturated,
     stacked,
-    warn_of_rounded_indices,
     would_wrap,
 )
 from chainrax.interp._bspline import BSpline
 from chainrax.interp._core.pipeline import Pipeline, make_pipeline
+from chainrax.interp._digits import refuse_rounded_indices
 
 # The boundary, the grid and the extrapolation of each mode.
 _MODES = {
@@ -59,7 +61,7 @@ def map_coordinates(
         input: The samples.
         coordinates: One array of indices for each axis of `input`; they broadcast.
         output: The result's dtype. By default that of `input`, so integers are rounded,
-            and booleans are true from one half.
+            and booleans are true from one half. Complex data stays complex.
         order: The spline's degree. Order 0 keeps integer labels exactly.
         mode: "constant", "grid-constant", "nearest", "mirror", "reflect",
             "grid-mirror", "wrap" or "grid-wrap".
@@ -100,6 +102,8 @@ def map_coordinates(
 
     pipeline = plan(data.shape, backend)
     wanted = data.dtype if output is None else jnp.dtype(output).newbyteorder("=")
+    if jnp.iscomplexobj(data):
+        wanted = np.promote_types(wanted, np.complex64)
     wanted = jax.dtypes.canonicalize_dtype(wanted)
     if would_wrap(input) and (output is None or jnp.issubdtype(wanted, jnp.integer)):
         raise ValueError(
@@ -120,9 +124,53 @@ def map_coordinates(
     ):
         dtype = jax.dtypes.canonicalize_dtype(float)
     fill = checked_fill(where, cval, dtype)
-    warn_of_rounded_indices(where, arrays, data.shape)
-    values = pipeline.run(data[..., None], stacked(arrays), fill, 0, dtype)
-    return _converted(values[..., 0], wanted)
+    refuse_rounded_indices(where, arrays, data.shape)
+
+    def read(data: jax.Array, fill: jax.Array) -> jax.Array:
+        return pipeline.run(data[..., None], stacked(arrays), fill, 0, dtype)[..., 0]
+
+    if is_exact and data.itemsize > 2 and jnp.issubdtype(wanted, jnp.integer):
+        blends = fill if extrapolate == "blend" else None
+        outside = _outside_value(cval if "constant" in mode else 0, wanted)
+        return _read_integers(read, data, blends, outside, dtype)
+    return _converted(read(data, fill), wanted)
+
+
+def _read_integers(
+    read: Callable[[jax.Array, jax.Array], jax.Array],
+    data: jax.Array,
+    blends: jax.Array | None,
+    outside: jax.Array,
+    dtype: jnp.dtype,
+) -> jax.Array:
+    """Interpolate wide integers as their distances from the one nearest to 0.
+
+    So counts and time stamps need only the digits of their range. If that is too wide
+    as well, they are refused, unless they are traced.
+    """
+    is_known = not (is_tracer(data) or is_tracer(blends))
+    xp: Any = np if is_known else jnp
+    low, high = xp.min(xp.asarray(data)), xp.max(xp.asarray(data))
+    # A fill that the samples blend with is one of them, and mostly 0.
+    base = xp.clip(xp.zeros_like(low), low, high) * int(blends is None)
+    reach = max(int(high) - int(base), int(base) - int(low)) if is_known else 0
+    if reach > 2 / jnp.finfo(dtype).eps:
+        raise ValueError(
+            f"map_coordinates: input has integers from {low} to {high}, but above "
+            f"order 0 it is read in {dtype}, which has too few digits for them. Pass "
+            "output=np.float32 if rounding does no harm, or turn on jax_enable_x64."
+        )
+    # Infinity marks the points outside, since the fill may be far from the base.
+    fill = jnp.full((), jnp.inf, dtype) if blends is None else blends
+    offsets, base = jax.lax.round(read(data - base, fill)), jnp.asarray(base)
+    # The sum in floats has too few digits, but does not wrap around at the limits.
+    rough = _converted(offsets + base.astype(dtype), outside.dtype)
+    step = abs(offsets).astype(data.dtype)
+    exact = jnp.where(offsets < 0, base - step, base + step)
+    is_wrapped = jnp.where(offsets < 0, exact > base, exact < base)
+    is_wrapped |= abs(offsets) >= float(jnp.iinfo(data.dtype).max)
+    values = jnp.where(is_wrapped, rough, saturated(exact, outside.dtype))
+    return jnp.where(jnp.isfinite(offsets), values, outside)
 
 
 def _converted(values: jax.Array, dtype: jnp.dtype) -> jax.Array:

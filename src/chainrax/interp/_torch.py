@@ -1,7 +1,6 @@
 """`grid_sample` and `affine_grid`, with PyTorch's results."""
 
 import dataclasses
-import warnings
 from collections.abc import Iterable, Sequence
 
 import jax
@@ -19,6 +18,7 @@ from chainrax.interp._arguments import (
 from chainrax.interp._core.basis import Basis, Ends
 from chainrax.interp._core.pipeline import Pipeline, make_plan
 from chainrax.interp._core.plan import Axis, NotFinite, Tie
+from chainrax.interp._digits import checked_samples
 
 _BASES: dict[str, Basis] = {"nearest": 0, "bilinear": 1, "bicubic": "keys"}
 _FEW_CHANNELS = 4  # as many as RGBA
@@ -79,7 +79,7 @@ def grid_sample(
         padding_mode: "zeros", "border" or "reflection".
         align_corners: Whether -1 and 1 are the outer pixels' centres, not their edges.
         channels_first: If true, the input and the result are `(N, C, *spatial)`, as in
-            PyTorch. None is as False, but warns if the shapes look like PyTorch's.
+            PyTorch. None is as False, but refuses shapes that may be PyTorch's.
         backend: As for `sample`.
 
     Examples:
@@ -93,12 +93,12 @@ def grid_sample(
     images = as_array(where, "input", input)
     grid = as_array(where, "grid", grid, real=True)
     check_batches(where, "grid", images, grid, channels_first=bool(channels_first))
+    dtype = result_dtype(images, grid)
+    images = checked_samples(where, input, images, dtype, mode == "nearest")
     if channels_first:
         images = jnp.moveaxis(images, 1, -1)
     elif channels_first is None:
-        _warn_of_channels_first(
-            where, "input has shape", images.shape, grid.shape[1:-1]
-        )
+        _refuse_open_layout(where, "input has shape", images.shape, grid.shape[1:-1])
     basis = _BASES[choice(where, "mode", mode, list(_BASES))]
     choice(where, "padding_mode", padding_mode, ("zeros", "border", "reflection"))
     axes = [
@@ -107,26 +107,32 @@ def grid_sample(
     ]
     plan = make_plan(where, axes, backend, images.shape[-1])
     pipeline = Pipeline(dataclasses.replace(plan, reverse=True), None, ())
-    dtype = result_dtype(images, grid)
     values = pipeline.run(images, grid, checked_fill(where, 0.0, dtype), 1, dtype)
     return jnp.moveaxis(values, -1, 1) if channels_first else values
 
 
-def _warn_of_channels_first(
+def _refuse_open_layout(
     where: str, subject: str, shape: tuple[int, ...], out: tuple[int, ...] = ()
 ) -> None:
-    """Warn if `shape` is likelier `(N, C, *spatial)`. A grid's `out` is evidence."""
+    """Refuse a `shape` that may be `(N, C, *spatial)`.
+
+    The channels are plainly last if there are too few for an image's width, or if the
+    image is square, or has the shape of a grid's `out`, in that layout alone.
+    """
     if len(shape) < 4 or not all(hasattr(n, "__index__") for n in shape[1:]):
         return
-    channels, spatial = shape[1], shape[2:]
-    has_few_channels = channels <= _FEW_CHANNELS < min(spatial)
-    is_square = channels != min(spatial) == max(spatial) > _FEW_CHANNELS
-    if has_few_channels or is_square or shape[1:-1] != out == spatial:
-        warnings.warn(
-            f"{where}: {subject} {shape}, which looks like PyTorch's (N, C, *spatial), "
-            "but is read as (N, *spatial, C). Pass channels_first=True, or "
-            "channels_first=False if the channels are last.",
-            stacklevel=3,
+    if_last, if_first = shape[1:-1], shape[2:]
+    if if_last != if_first and out in (if_last, if_first):
+        is_plain = out == if_last
+    else:
+        has_few = shape[-1] < _FEW_CHANNELS or shape[-1] == _FEW_CHANNELS < shape[1]
+        is_square = shape[-1] != max(if_last) == min(if_last) >= _FEW_CHANNELS
+        is_plain = has_few or is_square
+    if not is_plain:
+        raise ValueError(
+            f"{where}: {subject} {shape}, which may be PyTorch's (N, C, *spatial) or "
+            "(N, *spatial, C). Pass channels_first=True for the first, or "
+            "channels_first=False for the second."
         )
 
 
@@ -144,7 +150,7 @@ def affine_grid(
         size: The output's shape with channels last, `(N, *spatial, C)`, or `spatial`.
         align_corners: As for `grid_sample`.
         channels_first: If true, `size` is `(N, C, *spatial)`, as in PyTorch. None is
-            as False, but warns if `size` looks like PyTorch's.
+            as False, but refuses a `size` that may be PyTorch's.
 
     Returns:
         An array of shape `(N, *spatial, D)`, in at least single precision.
@@ -173,8 +179,8 @@ def affine_grid(
             f"affine_grid: for theta of shape {theta.shape}, size must be ({count}, "
             f"{layout}) or just the {rank} spatial sizes, but is {size}."
         )
-    if has_batch and channels_first is None:
-        _warn_of_channels_first("affine_grid", "size is", size)
+    if has_batch and channels_first is None and size[1:-1] != size[2:]:
+        _refuse_open_layout("affine_grid", "size is", size)
     theta = theta.astype(working_dtype(result_dtype(theta)))
 
     def centres(dim: int) -> np.ndarray:

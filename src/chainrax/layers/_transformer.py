@@ -98,6 +98,8 @@ class SpatialTransformer(Layer):
 
     def _with_first_defaults(self) -> Self:
         """What the open options meant in format 1, and in pickles of that time."""
+        if self.degree == 1 and self.boundary is None:
+            return self.replace(boundary="line")
         if self.boundary == "periodic" and self.extrapolate is None:
             return self.replace(extrapolate="fill")
         return self

@@ -72,8 +72,8 @@ def diffusion(
         >>> import jax.numpy as jnp
         >>> from chainrax.regularizers import diffusion
         >>> field = jnp.array([0.0, 2.0, 1.0]).reshape(1, 3, 1)
-        >>> float(diffusion(field)), float(diffusion(field, spacing=0.5))
-        (5.0, 10.0)
+        >>> float(diffusion(field)), float(diffusion(field, spacing=0.25))
+        (5.0, 20.0)
     """
     return _roughness("diffusion", field, spacing, select, exclude, order=1, exponent=2)
 
@@ -115,26 +115,29 @@ def _roughness(
     cost, cost_slope = _COSTS[exponent]
 
     def terms(u: jax.Array) -> Iterator[tuple[tuple[int, ...], jax.Array, jax.Array]]:
-        """Each difference, with the axes that it is along and its weight."""
+        """Each difference, with the axes that it is along and a factor for it.
+
+        That is the root of its weight, which itself may be too large for a float.
+        """
         steps = _steps(where, spacing, u)
         for axes in itertools.product(range(1, u.ndim - 1), repeat=order):
             difference = u
             for axis in axes:
                 difference = jnp.diff(difference, axis=axis)
-            weight = math.prod(
-                step ** (1 - exponent * axes.count(axis))
+            factor = math.prod(
+                step ** (1 / exponent - axes.count(axis))
                 for axis, step in enumerate(steps, start=1)
             )
-            yield axes, difference, jnp.asarray(weight, jnp.finfo(u.dtype).dtype)
+            yield axes, difference, jnp.asarray(factor).astype(u.dtype)
 
     def value(u: jax.Array) -> jax.Array:
-        return total(weight * cost(d).sum() for _, d, weight in terms(u))
+        return total(cost(factor * d).sum() for _, d, factor in terms(u))
 
     def slope(u: jax.Array) -> jax.Array:
         gradient = jnp.zeros_like(u)
-        for axes, difference, weight in terms(u):
+        for axes, difference, factor in terms(u):
             if difference.size:
-                part = weight.astype(u.dtype) * cost_slope(difference)
+                part = factor * cost_slope(factor * difference)
                 for axis in axes:
                     # The transpose of a difference is minus that of the padded array.
                     pads = [(k == axis,) * 2 for k in range(u.ndim)]

@@ -1,4 +1,4 @@
-"""Counting a point as inside when only rounding has put it outside the domain."""
+"""Rounding in coordinates: a point that only it has put outside counts as inside."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -25,6 +25,20 @@ def slack(dtype: DTypeLike, length: float) -> float:
     return min(rounding_error(dtype) * length, MAX_SLACK)
 
 
+@jax.custom_jvp
+def ratio(a: jax.Array, b: jax.Array) -> jax.Array:
+    """`a / b`. JAX's own derivative squares `b`, which overflows in many a unit."""
+    return a / b
+
+
+@ratio.defjvp
+def _ratio_jvp(
+    primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    quotient, one = ratio(*primals), jnp.ones_like(primals[1])
+    return quotient, (tangents[0] - quotient * tangents[1]) * ratio(one, primals[1])
+
+
 def snapped(x: jax.Array, edge: ArrayLike, reach: ArrayLike) -> jax.Array:
     """Move what lies between `edge` and `edge + reach` onto `edge`, with its slope."""
     beyond = jax.lax.stop_gradient(x - edge)
@@ -38,13 +52,15 @@ def with_slack(
     """Let points within `slacks` of each axis's domain count as inside.
 
     A domain with a hard cut is widened, which costs nothing. That would move a mirror
-    or a period, so there the points are moved instead, if the edge is a sample.
+    or a period, and take a line beyond the range of its samples. So there the points
+    are moved instead, if the edge is a sample.
     """
     axes = list(plan.axes)
     lasts, reaches = np.zeros((2, coords.shape[-1]), coords.dtype)
     for k, reach in enumerate(slacks, -len(axes)):
         low, high = axes[k].domain
-        if axes[k].extrapolate == "fill" and axes[k].ends != "zero":
+        is_line = axes[k].width == 2 and low == 0 and not axes[k].affine[0]
+        if axes[k].extrapolate == "fill" and axes[k].ends != "zero" and not is_line:
             axes[k] = dataclasses.replace(axes[k], domain=(low - reach, high + reach))
         elif axes[k].extrapolate != "line" and low == 0:
             lasts[k], reaches[k] = high, reach

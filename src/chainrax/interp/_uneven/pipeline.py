@@ -4,38 +4,37 @@ import dataclasses
 import functools
 import itertools
 import math
-import operator
 from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 
-from chainrax._support.leaves import total
 from chainrax._support.validation import choice
 from chainrax.interp._arguments import stacked
-from chainrax.interp._bspline import BSpline, make_axis
+from chainrax.interp._bspline import BSpline
 from chainrax.interp._core.pipeline import (
     BACKENDS,
     Pipeline,
     finite_part,
     make_pipeline,
 )
-from chainrax.interp._uneven.points import Points, into_domain, take
-from chainrax.interp._uneven.splines import fit_cubics, read_curve, window, with_ghosts
+from chainrax.interp._uneven.points import Ticks, into_domain, stored, take
+from chainrax.interp._uneven.splines import extended, fit_cubics, has_ghosts
+from chainrax.interp._uneven.windows import read_curve, window
+
+# The indices along an uneven axis are floats among the even axes' coordinates.
+_MAX_POINTS_BESIDE_EVEN = 2**24
 
 
-def _jacobian(
-    function: Callable[[list[jax.Array]], jax.Array], columns: list[jax.Array]
-) -> jax.Array:
-    """Each point's derivatives by its own coordinates, along a new last axis."""
+def _with_slope(
+    function: Callable[[list[jax.Array]], jax.Array], columns: list[jax.Array], k: int
+) -> tuple[jax.Array, jax.Array]:
+    """Each point's value, and its derivative by its own coordinate `k`."""
 
-    def along(k: int) -> jax.Array:
-        def moved(x: jax.Array) -> jax.Array:
-            return function([*columns[:k], x, *columns[k + 1 :]])
+    def moved(x: jax.Array) -> jax.Array:
+        return function([*columns[:k], x, *columns[k + 1 :]])
 
-        return jax.jvp(moved, (columns[k],), (jnp.ones_like(columns[k]),))[1]
-
-    return jnp.stack([along(k) for k in range(len(columns))], axis=-1)
+    return jax.jvp(moved, (columns[k],), (jnp.ones_like(columns[k]),))
 
 
 def _along(
@@ -53,56 +52,41 @@ class UnevenPipeline:
 
     Attributes:
         splines: One for each interpolated axis, as are the extrapolations.
-        uneven: Which of those axes are uneven.
-        even: For the other axes, if there are any. To it, each place along the uneven
-            ones is one more slice.
+        uneven: Which of those axes have points, or are monotone.
+        sizes: The number of samples along each.
+        even: For the other axes, if any. To it, the uneven ones have degree 0.
         fixed_fill: As for `Plan`.
     """
 
     splines: tuple[BSpline, ...]
     extrapolations: tuple[str, ...]
     uneven: tuple[int, ...]
+    sizes: tuple[int, ...]
     even: Pipeline | None
     filtered: bool
     fixed_fill: str
 
-    def ends(self, points: Points) -> list[tuple[jax.Array | float, ...]]:
-        """The first and the last end of each axis."""
-        even = iter(self.even.domains if self.even else [])
-        return [next(even) if x is None else (x[0], x[-1]) for x in points]
+    @property
+    def domains(self) -> list[tuple[float, float]]:
+        """Each axis's domain in indices."""
+        return self.even.domains if self.even else [(0, n - 1) for n in self.sizes]
 
-    def _cubics(self, points: Points) -> list[tuple[int, str | None, jax.Array]]:
-        """The array dimension, the boundary and the points of each uneven cubic."""
-        axes = enumerate(zip(self.splines, points, strict=True), -len(points) - 1)
-        return [
-            (dim, spline.boundary, x)
-            for dim, (spline, x) in axes
-            if x is not None and spline.degree == 3
-        ]
-
-    def _moves(self) -> tuple[list[int], list[int]]:
-        """Where the uneven axes are, and their places in front of the even ones."""
-        first = -len(self.splines) - 1
-        return [first + k for k in self.uneven], [
-            first + k for k in range(len(self.uneven))
-        ]
-
-    def fit(self, data: jax.Array, fill: jax.Array, points: Points) -> jax.Array:
+    def fit(
+        self, data: jax.Array, fill: jax.Array, points: Sequence[jax.Array | None]
+    ) -> jax.Array:
         """The coefficients of real data, in the dtype of `fill`."""
         data = data.astype(fill.dtype)
-        for dim, boundary, x in self._cubics(points) if self.filtered else []:
-            data = _along(dim, functools.partial(fit_cubics, boundary, x), data)
-        if self.even is None:
-            return data
-        here, front = self._moves()
-        return jnp.moveaxis(
-            self.even.fit(jnp.moveaxis(data, here, front), fill), front, here
-        )
+        axes = enumerate(zip(self.splines, points, strict=True), -len(points) - 1)
+        for dim, (spline, x) in axes if self.filtered else ():
+            if x is not None and spline.degree == 3 and not spline.monotone:
+                fit = functools.partial(fit_cubics, spline.boundary, x)
+                data = _along(dim, fit, data)
+        return self.even.fit(data, fill) if self.even else data
 
     def evaluate(
         self,
         coefficients: jax.Array,
-        points: Points,
+        ticks: Sequence[Ticks | None],
         which: jax.Array,
         columns: list[jax.Array],
         fill: jax.Array,
@@ -111,73 +95,87 @@ class UnevenPipeline:
         """As `Pipeline.evaluate`, in the slices `which`. -1 stands for none."""
         if order:
             lower = functools.partial(
-                self.evaluate, coefficients, points, which, fill=fill, order=order - 1
+                self.evaluate, coefficients, ticks, which, fill=fill, order=order - 1
             )
-            return _jacobian(lower, columns)
+            slopes = [_with_slope(lower, columns, k)[1] for k in range(len(ticks))]
+            return jnp.stack(slopes, axis=-1)
         shape = (*which.shape, coefficients.shape[-1])
         outside = jnp.full(
             shape, float(self.fixed_fill) if self.fixed_fill else fill, fill.dtype
         )
-        inside, steps, is_filled = [], [], (which < 0)[..., None]
-        axes = zip(self.extrapolations, columns, self.ends(points), strict=True)
-        for mode, x, ends in axes:
+        inside, steps, is_filled = [], {}, (which < 0)[..., None]
+        for k, (mode, x) in enumerate(zip(self.extrapolations, columns, strict=True)):
+            ends = own.ends() if (own := ticks[k]) else self.domains[k]
             first, last = (jnp.asarray(end, x.dtype) for end in ends)
             y, takes_fill = into_domain(mode, x, first, last)
             is_filled |= takes_fill[..., None]
             inside.append(y)
-            steps.append(jnp.where(takes_fill | (mode != "line"), 0, x - y))
+            if mode == "line":
+                steps[k] = jnp.where(takes_fill, 0, x - y)
         if self.even is not None and "blend" in self.extrapolations:
-            places = stacked([x for k, x in enumerate(inside) if k not in self.uneven])
-            is_beyond = self.even.reads_the_fill(places)[..., None]
+            is_beyond = self.even.reads_the_fill(stacked(inside))[..., None]
             is_filled |= is_beyond & ~jnp.isfinite(outside)
 
-        def read(*inside: jax.Array) -> jax.Array:
-            return self._read(coefficients, points, jnp.maximum(which, 0), inside, fill)
-
-        if "line" in self.extrapolations:
-            values = operator.add(*jax.jvp(read, inside, steps))
-        else:
-            values = read(*inside)
-        # Points that were traced could not be checked when the spline was made.
-        gaps = [jnp.diff(x) * jnp.sign(x[-1] - x[0]) for x in points if x is not None]
-        is_sorted = jnp.stack([((h > 0) & jnp.isfinite(h)).all() for h in gaps]).all()
-        return jnp.where(is_filled, outside, values) * jnp.where(is_sorted, 1, jnp.nan)
+        read = functools.partial(
+            self._read, coefficients, ticks, jnp.maximum(which, 0), fill
+        )
+        lines = [_with_slope(read, inside, k) for k in steps]
+        values = lines[0][0] if lines else read(inside)
+        for step, (_, slope) in zip(steps.values(), lines, strict=True):
+            # Inside, a sample has a value even where a NaN beside it leaves no slope.
+            step = step.astype(values.dtype)[..., None]
+            values += step * jnp.where(step == 0, 0, slope)
+        # See `ordered_or_nan`.
+        is_valid = jnp.stack([jnp.isfinite(own.at(0)) for own in ticks if own]).all()
+        return jnp.where(is_filled, outside, values) * jnp.where(is_valid, 1, jnp.nan)
 
     def _read(
         self,
         coefficients: jax.Array,
-        points: Points,
+        ticks: Sequence[Ticks | None],
         which: jax.Array,
-        columns: Sequence[jax.Array],
         fill: jax.Array,
+        columns: list[jax.Array],
     ) -> jax.Array:
         """The spline at points of its domain."""
-        for dim, boundary, x in self._cubics(points):
-            extend = functools.partial(with_ghosts, boundary, x)
-            coefficients = _along(dim, extend, coefficients)
-            if coefficients.ndim == 2:
-                return read_curve(coefficients, x, columns[0])
-        table = jnp.moveaxis(coefficients, *self._moves())
-        inner = table.shape[len(self.uneven) - len(points) - 1 :]
-        sizes = table.shape[-len(points) - 1 : -len(inner)]
-        table = table.reshape(-1, *inner)
-
-        rows, weights, even_columns = [which], [jnp.ones_like(which, table.dtype)], []
-        lengths = iter(sizes)
-        for spline, positions, x in zip(self.splines, points, columns, strict=True):
-            if positions is None:
-                even_columns.append(x)
-                continue
-            start, taps = window(spline.degree, positions, x, table.dtype)
-            size = next(lengths)
-            rows = [row * size + start + k for row in rows for k in range(len(taps))]
-            weights = [a * b for a, b in itertools.product(weights, taps)]
+        is_curve = coefficients.ndim == 2 and self.splines[0].degree == 3
+        if is_curve and ticks[0] and which.size >= ticks[0].size:
+            return read_curve(self.splines[0], ticks[0], coefficients, columns[0])
+        is_extended = dict.fromkeys(self.uneven, False)
+        is_worthwhile = which.size >= math.prod(coefficients.shape[:-1])
+        for k in self.uneven if is_worthwhile and self.even is None else ():
+            spline, own = self.splines[k], ticks[k]
+            is_cubic = spline.degree == 3 and not spline.monotone
+            if own and is_cubic and has_ghosts(spline.boundary, own.size):
+                extend = functools.partial(extended, spline.boundary, own)
+                coefficients = stored(_along(k - len(ticks) - 1, extend, coefficients))
+                is_extended[k] = True
+        # The last are combined first. Monotone axes are not linear, so their order
+        # counts: they come after the others, from the last to the first, as in SciPy.
+        windows = {
+            k: window(
+                self.splines[k], own, columns[k], coefficients.dtype, is_extended[k]
+            )
+            for k in sorted(self.uneven, key=lambda k: not self.splines[k].monotone)
+            if (own := ticks[k])
+        }
+        slices = [which] * (coefficients.ndim - len(columns) - 1)
+        places = []
+        for rows in itertools.product(*(each.rows for each in windows.values())):
+            by_axis = dict(enumerate(columns)) | dict(zip(windows, rows, strict=True))
+            places.append((*slices, *by_axis.values()))
         if self.even is None:
-            values = [take(table, row) for row in rows]
+            values = [take(coefficients, place) for place in places]
         else:
-            coords = jnp.stack([stacked([row, *even_columns]) for row in rows])
-            values = list(self.even.evaluate(table, coords, finite_part(fill), 0))
-        return total(w[..., None] * v for w, v in zip(weights, values, strict=True))
+            coords = jnp.stack([stacked(place) for place in places])
+            values = list(
+                self.even.evaluate(coefficients, coords, finite_part(fill), 0)
+            )
+        for each in reversed(windows.values()):
+            width = len(each.rows)
+            starts = range(0, len(values), width)
+            values = [each.combine(values[k : k + width]) for k in starts]
+        return values[0]
 
 
 def make_uneven_pipeline(
@@ -196,38 +194,43 @@ def make_uneven_pipeline(
     where = "interpolate"
     for k in uneven:
         spline, mode = splines[k], extrapolations[k]
-        if spline.degree not in (0, 1, 3) or spline.boundary in ("periodic", "reflect"):
+        if spline.degree not in (0, 1, 3) or spline.boundary == "reflect":
             raise ValueError(
                 f"{where}: an axis with points takes degree 0, 1 or 3 and the boundary "
-                f'"line", "flat" or "free", but got {spline}. Write, for example, '
-                "BSpline(3)."
+                f'"line", "flat", "free" or "periodic", but got {spline}. Write, for '
+                "example, BSpline(3)."
             )
         if mode == "blend":
             raise ValueError(
-                f'{where}: an axis with points cannot "blend", since it has no points '
-                'beyond its ends. Use extrapolate="fill", or add samples there.'
+                f'{where}: an axis with points, or a monotone one, cannot "blend": it '
+                'ends at its outer samples. Use extrapolate="fill", or add samples.'
             )
-        make_axis(where, spline, sizes[k], mode)  # "free" needs enough samples.
+        if sizes[k] < 2:
+            raise ValueError(f"{where}: a monotone axis needs 2 samples, but has 1.")
+        if len(uneven) < len(splines) and sizes[k] > _MAX_POINTS_BESIDE_EVEN:
+            raise ValueError(
+                f"{where}: beside an even axis, an uneven one may have "
+                f"{_MAX_POINTS_BESIDE_EVEN:,} points, but has {sizes[k]:,}. Give "
+                "points for all axes."
+            )
     if choice(where, "backend", backend, BACKENDS) == "native":
         raise ValueError(
-            f'{where}: backend="native" cannot run: it covers even axes only. Use '
-            'backend="auto".'
+            f'{where}: backend="native" cannot run: it covers even axes only, and no '
+            'monotone ones. Use backend="auto".'
         )
     if not slices and not {"fill", "blend"} & set(extrapolations):
         fixed_fill = "nan"
-    others, even = [k for k in range(len(splines)) if k not in uneven], None
-    if others:
-        rows = math.prod(sizes[k] + 2 * (splines[k].degree == 3) for k in uneven)
+    even, index = None, BSpline(0, grid="on_grid")
+    if len(uneven) < len(splines):
         even = make_pipeline(
             where,
-            [splines[k] for k in others],
-            [sizes[k] for k in others],
-            ["blend" if extrapolations[k] == "blend" else "flat" for k in others],
+            [index if k in uneven else spline for k, spline in enumerate(splines)],
+            sizes,
+            ["blend" if mode == "blend" else "flat" for mode in extrapolations],
             filtered=filtered,
             backend=backend,
             channels=channels,
-            slices=max(slices, 1) * rows,
+            slices=slices,
         )
-    return UnevenPipeline(
-        tuple(splines), tuple(extrapolations), uneven, even, filtered, fixed_fill
-    )
+    axes = tuple(splines), tuple(extrapolations), uneven, tuple(sizes)
+    return UnevenPipeline(*axes, even, filtered, fixed_fill)

@@ -1,0 +1,1 @@
+"""What an `Interpolant` holds, and how it is read, integrated and stored."""
