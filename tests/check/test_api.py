@@ -232,3 +232,59 @@ def test_only_a_failure_of_a_whole_loss_points_to_the_audit():
     wrong = _rule(jnp.sin, lambda x, dy: (dy,))
     assert "cr.audit(f, *args)" in str(cr.check_rrule(lambda x: wrong(x).sum(), X))
     assert "audit" not in str(cr.check_rrule(wrong, X))
+
+
+@pytest.mark.parametrize("wrong", [lambda y: (y, y), lambda y: y[:1]])
+@pytest.mark.parametrize("check", [cr.check_rrule, cr.check_frule])
+def test_a_result_of_another_structure_is_named(check, wrong):
+    if check is cr.check_rrule:
+        f = jax.custom_vjp(lambda x: wrong(jnp.sin(x)))
+        f.defvjp(lambda x: (jnp.sin(x), x), lambda x, dy: (dy * jnp.cos(x),))
+    else:
+        f = jax.custom_jvp(jnp.sin)
+        f.defjvp(lambda x, dx: (wrong(jnp.sin(*x)), wrong(jnp.cos(*x) * dx[0])))
+    (finding,) = check(f, X).findings
+    assert (finding.status, finding.kind) == ("fail", "structure")
+    assert "float32[2]" in finding.message
+
+
+@pytest.mark.parametrize("in_callback", [False, True])
+def test_a_function_that_is_not_repeatable_is_no_fault_of_the_rule(in_callback):
+    rng = np.random.default_rng(0)
+
+    def dropout(x):
+        return x * (rng.random(x.shape) < 0.5).astype(x.dtype)
+
+    def f(x):
+        if in_callback:
+            return jax.pure_callback(dropout, x, x, vmap_method="sequential")
+        return dropout(x)
+
+    report = cr.check_rrule(_rule(f, lambda x, dy: (dy / 2,)), np.ones(12, "f4"))
+    assert (report.status, kinds(report)) == ("inconclusive", ["unrepeatable"])
+
+
+@pytest.mark.parametrize(
+    "error", [MemoryError(), jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: 80 GiB")]
+)
+def test_a_lack_of_memory_is_no_fault_of_the_rule(error):
+    def pullback(dy):
+        raise error
+
+    report = cr.check_rrule(sine(lambda x: (jnp.sin(x), pullback)), X)
+    assert (report.status, kinds(report)) == ("inconclusive", ["memory"])
+
+
+@pytest.mark.parametrize(("factor", "status"), [(1, "pass"), (2, "fail")])
+def test_a_rule_that_writes_to_a_ref(factor, status):
+    last = jax.new_ref(jnp.zeros(2))
+
+    def pullback(x, dy):
+        last[...] = dy
+        return (factor * last[...] * jnp.cos(x),)
+
+    assert cr.check_rrule(_rule(jnp.sin, pullback), X).status == status
+
+
+def test_a_ref_as_an_argument():
+    cr.test_rrule(lambda x, scale: scale[...] * x, X, jax.new_ref(jnp.ones(2)))

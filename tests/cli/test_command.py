@@ -29,6 +29,9 @@ def crashing(x):
     raise ValueError("[/bold] \\x1b[31m :smile:")
 crashing.def_example(lambda: (1.0,))
 
+def half_square(x):
+    return x**2 / 2
+
 @jax.custom_vjp
 def stock(x, y):
     return y * jnp.log(x)
@@ -58,6 +61,7 @@ def project(tmp_path, monkeypatch):
     }.items():
         (tmp_path / name).write_text(text)
     np.save(tmp_path / "x.npy", np.array([1, 2], ">f8"))
+    np.save(tmp_path / "half.npy", np.ones(2, jax.numpy.bfloat16))
     np.savez(tmp_path / "both.npz", y=np.float32(3), x=np.float32(2))
     np.savez(tmp_path / "run.npz", x=np.ones(2, "f4"), title="run 1")
     np.save(tmp_path / "pickle.npy", np.array([{}]), allow_pickle=True)
@@ -111,6 +115,9 @@ def test_json(capsys):
         ("my_rules:good --arg -1e-3", 0),
         ("my_rules:good --arg run.npz:x", 0),
         ("my_rules:bad --rtol 2", 0),
+        ("my_rules:bad --reference half_square", 0),
+        ("my_rules:good --reference pack/inner.py:half_square", 1),
+        ("my_rules:good --arg half.npy", 0),
     ],
 )
 def test_exit_statuses(arguments, status):
@@ -133,6 +140,10 @@ def test_exit_statuses(arguments, status):
         ("my_rules:good --plot folder.png", "cannot write folder.png"),
         ("--seed=-1", "must not be negative"),
         ("--arg 1.0", "needs a target"),
+        ("my_rules:good --reference absent:f", "--reference absent:f: cannot import"),
+        ("my_rules:good --reference stock", "must take the function's arguments"),
+        ("my_rules:good --arg u8[6]:250..300", "Its range is 0..255"),
+        ("my_rules:good --arg f16[6]:0..1e5", "float16 cannot hold"),
         ("my_rules:good --arg O[3]", "holds no numbers"),
         ("my_rules:good --arg text.npy", "other than JAX's numbers"),
         ("./x.npy", "not a Python file"),
@@ -267,11 +278,49 @@ def test_info():
     assert "sampler back end on CPUs" in python("-m", "chainrax", "info").stdout
 
 
-def test_the_pytest_plugin_collects_examples():
-    assert (
-        "2 failed, 1 passed"
-        in python("-m", "pytest", "--chainrax", "--ignore", "pack").stdout
+@pytest.mark.parametrize(
+    ("error", "words"),
+    [("MemoryError()", "not enough memory"), ("SkipTest('no GPU')", "skips: no GPU")],
+)
+def test_an_example_that_cannot_be_made_is_no_fault(error, words, tmp_path, capsys):
+    example = (
+        f"from unittest import SkipTest\n@good.def_example\ndef _(): raise {error}"
     )
+    (tmp_path / "my_rules.py").write_text(RULES + example)
+    assert main(["check", "my_rules.py:good"]) == 3
+    assert words in " ".join(capsys.readouterr().out.split())
+
+
+EXAMPLES_IN_A_TEST = """
+import jax, pytest, my_rules
+from my_rules import good
+
+@pytest.fixture(autouse=True)
+def doubles():
+    with jax.enable_x64(True):
+        yield
+
+@pytest.fixture(params=[100.0, 101.0])
+def large(request):
+    return jax.numpy.array(request.param)
+
+good.def_example(lambda large: (large,))
+good.def_example(lambda: pytest.skip("needs a GPU"))
+
+@pytest.mark.xfail(strict=True)
+@my_rules.bad.def_example
+def known_to_be_wrong():
+    return (3.0,)
+
+def test_ordinary():
+    assert good(0.0) == 1
+"""
+
+
+def test_the_pytest_plugin_makes_an_ordinary_test_of_each_example(tmp_path):
+    (tmp_path / "test_examples.py").write_text(EXAMPLES_IN_A_TEST)
+    out = python("-m", "pytest", "--chainrax", "--ignore", "pack").stdout
+    assert "2 failed, 4 passed, 1 skipped, 1 xfailed" in out
 
 
 def test_importing_loads_no_framework():

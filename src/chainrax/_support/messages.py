@@ -25,3 +25,15 @@ def first_line(error: BaseException) -> str:
     """An exception as one line of a report."""
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Whether Python or XLA ran out of memory, perhaps behind another error."""
+    if error is None:
+        return False
+    # XLA keeps only the text of what a callback raised.
+    words = ("RESOURCE_EXHAUSTED", "Out of memory", "MemoryError")
+    is_own = isinstance(error, MemoryError) or (
+        isinstance(error, RuntimeError) and any(word in str(error) for word in words)
+    )
+    return is_own or is_out_of_memory(error.__cause__)

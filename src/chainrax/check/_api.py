@@ -8,13 +8,20 @@ import numpy as np
 
 from chainrax._support.jax_internals import custom_rules
 from chainrax._support.leaves import PyTree
-from chainrax._support.messages import describe, name_of
+from chainrax._support.messages import describe, is_out_of_memory, name_of
 from chainrax._support.paths import Patterns
 from chainrax._support.validation import choice, require_function
 from chainrax.check._held import find_settings, listed
 from chainrax.check._pipeline import run_check
 from chainrax.check._problem import Options, Problem
-from chainrax.check._report import Curve, Finding, Report, Resolution, worst_first
+from chainrax.check._report import (
+    Curve,
+    Finding,
+    Report,
+    Resolution,
+    lack_of_memory,
+    worst_first,
+)
 from chainrax.rules import CustomRule, RuleError
 
 
@@ -163,6 +170,11 @@ def _check(
                 if not isinstance(error, NotImplementedError) or not path:
                     raise
                 missing.append(path)
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+                remarks = [lack_of_memory(error)]
+                break
     notes = [f"{x} is marked as not implemented, and was not checked." for x in missing]
     held = {
         "Frozen layers have no gradient, and were not checked": whole.frozen_paths,

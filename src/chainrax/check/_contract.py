@@ -1,5 +1,6 @@
 """What a rule owes besides the right numbers: to run, its value and its types."""
 
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -8,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from chainrax._support.jax_internals.traces import is_ref
 from chainrax._support.leaves import is_differentiable, split
-from chainrax._support.messages import first_line
+from chainrax._support.messages import describe, first_line, is_out_of_memory
 from chainrax.check._numeric import tolerances as tol
 from chainrax.check._problem import Primal, Problem, run_once
 from chainrax.check._report import Finding, Remarks, number, percent
@@ -51,6 +53,8 @@ def call_rule(
         values, results = run_once(jitted, problem.point, seeds)
         apply = jitted
     except Exception as error:
+        if is_out_of_memory(error):
+            raise
         jit_error = error
     try:
         if jit_error is not None:
@@ -61,10 +65,36 @@ def call_rule(
             raise
         return Finding("fail", "contract", path or error.path, str(error))
     except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        # Cotangents that do not fit the rule's own value never reach the rule.
+        with contextlib.suppress(Exception):
+            values = jax.vjp(problem.function, problem.point)[0]
+            if unlike := _unlike(primal.outputs, values, "value"):
+                return unlike
         return Finding("fail", "crash", "", f"the rule raised {first_line(error)}")
+    if unlike := _unlike(primal.outputs, values, "value"):
+        return unlike
+    models = problem.point if reverse else primal.outputs
+    if unlike := _unlike(models, results, "co" * reverse + "tangent"):
+        return unlike
     paths = [leaf.path for leaf in problem.leaves] if reverse else primal.paths
     eps = max(epsilon(x.dtype) for x in (*problem.point, *primal.outputs))
     return RuleCall(apply, seeds, values, results, paths, eps, jit_error)
+
+
+def _unlike(models: Arrays, arrays: Arrays, what: str) -> Finding | None:
+    """JAX notices a result of another structure only under some transforms."""
+    if [x.shape for x in models] == [x.shape for x in arrays]:
+        return None
+    wanted, found = (
+        ", ".join(map(describe, x)) or "no float" for x in (models, arrays)
+    )
+    message = (
+        f"the rule's {what} holds {found}, but the function's structure asks for "
+        f"{wanted}. Return one array of the same shape for each."
+    )
+    return Finding("fail", "structure", "", message)
 
 
 def _worst(a: ArrayLike, b: ArrayLike) -> tuple[int, float]:
@@ -103,6 +133,29 @@ def compare_with_reference(primal: Primal, reference: Primal) -> str:
     if gap > tol.ROUNDINGS * tol.SINGLE + tol.default_rtol(eps, loops=False):
         note += f" Their values differ by up to {percent(min(gap, 2))} of the largest."
     return note
+
+
+def differ(first: Arrays, second: Arrays) -> bool:
+    """Whether two calls are further apart than sums in another order would be."""
+    eps = max(epsilon(y.dtype) for y in first)
+    limit = max(tol.WIDENED_ROUNDINGS * min(eps, tol.SINGLE), 2 * eps)
+    return list(map(np.shape, first)) != list(map(np.shape, second)) or any(
+        _worst(a, b)[1] > limit for a, b in zip(first, second, strict=True)
+    )
+
+
+def check_repeatable(problem: Problem, primal: Primal) -> Finding | None:
+    """Whether the function gives other values when it is traced and called again."""
+    if not any(
+        differ(primal.outputs, problem.evaluate().outputs) for _ in range(tol.REPEATS)
+    ):
+        return None
+    message = (
+        "the function is not repeatable: its value differs on each call, so finite "
+        "differences say nothing. Draw random numbers from a JAX key that is an "
+        "argument, and keep no state between calls."
+    )
+    return Finding("inconclusive", "unrepeatable", "", message)
 
 
 def check_dtypes(
@@ -167,6 +220,11 @@ def check_jit(primal: Primal, call: RuleCall) -> Remarks:
         yield "The function itself does not work under jit."
 
 
+def _holds_ref(call: RuleCall, point: Arrays) -> bool:
+    """Whether the rule has captured a Ref, in which a batch has no room."""
+    return any(map(is_ref, jax.make_jaxpr(call.apply)(point, call.seeds).consts))
+
+
 def check_vmap(problem: Problem, call: RuleCall) -> Remarks:
     """The rule must work under vmap, if the function does."""
     points = [jnp.asarray(np.stack([x, x])) for x in problem.point]
@@ -174,6 +232,12 @@ def check_vmap(problem: Problem, call: RuleCall) -> Remarks:
     try:
         _, results = run_once(jax.vmap(call.apply), points, batch)
     except Exception as error:
+        if is_out_of_memory(error):
+            yield "There is not enough memory to try the rule under vmap."
+            return
+        if _holds_ref(call, problem.point):
+            yield "The rule writes to a Ref, so it was not tried under vmap."
+            return
         try:
             run_once(jax.vmap(problem.function.__call__), points)
         except Exception:

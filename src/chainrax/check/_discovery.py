@@ -1,16 +1,18 @@
 """Finding the rules in a module, and running their examples."""
 
 import dataclasses
+import inspect
+import linecache
 import os
 import sys
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from chainrax._support.messages import first_line
+from chainrax._support.messages import first_line, is_out_of_memory
 from chainrax.check._api import checks_for
-from chainrax.check._kinds import Rule, is_rule, jax_level
-from chainrax.check._report import Finding, Report
+from chainrax.check._kinds import Rule, as_written, is_rule, jax_level
+from chainrax.check._report import Finding, Report, lack_of_memory
 from chainrax.rules import CustomRule
 
 
@@ -20,11 +22,17 @@ class Case:
 
     name: str
     function: Callable[..., Any]
-    make_args: Callable[[], Any]
+    make_args: Callable[..., Any]
     options: dict[str, Any] = dataclasses.field(default_factory=dict)
 
-    def run(self, **options: Any) -> list[Report]:
-        """One report for each mode. Whatever the user's code raises is a failure."""
+    def run(
+        self, passes_on: tuple[type[BaseException], ...] = (), **options: Any
+    ) -> list[Report]:
+        """One report for each mode.
+
+        Whatever the user's code raises is a failure, unless it is a skip, a lack of
+        memory, or of a class in `passes_on`.
+        """
         options = {**self.options, **options}
         try:
             args = self.make_args()
@@ -33,12 +41,21 @@ class Case:
             kwargs = options.get("kwargs", {})
             checks = checks_for(jax_level(self.function), args, kwargs)
             return [check(self.function, *args, **options) for check in checks]
-        except KeyboardInterrupt:
-            raise
         except BaseException as error:
-            message = f"the function or its example raised {first_line(error)}"
-            finding = Finding("fail", "crash", "", message)
-            return [Report(self.name, "rrule", options.get("seed", 0), (finding,))]
+            if isinstance(error, (KeyboardInterrupt, *passes_on)):
+                raise
+            return [
+                Report(self.name, "rrule", options.get("seed", 0), (_blame(error),))
+            ]
+
+
+def _blame(error: BaseException) -> Finding:
+    if is_out_of_memory(error):
+        return lack_of_memory(error)
+    if type(error).__name__ in ("Skipped", "SkipTest"):  # pytest need not be installed.
+        return Finding("inconclusive", "untested", "", f"its example skips: {error}")
+    message = f"the function or its example raised {first_line(error)}"
+    return Finding("fail", "crash", "", message)
 
 
 def find_rules(module: types.ModuleType) -> Iterator[tuple[str, Rule]]:
@@ -48,9 +65,12 @@ def find_rules(module: types.ModuleType) -> Iterator[tuple[str, Rule]]:
             yield name, value
         elif isinstance(value, type) and value.__module__ == module.__name__:
             for method, member in vars(value).items():
-                member = member.__func__ if isinstance(member, staticmethod) else member
-                if is_rule(member):
+                if is_rule(member := _unwrapped(member)):
                     yield f"{name}.{method}", member
+
+
+def _unwrapped(member: object) -> object:
+    return member.__func__ if isinstance(member, staticmethod) else member
 
 
 def offered_rules(module: types.ModuleType) -> list[tuple[str, Rule]]:
@@ -71,6 +91,42 @@ def offered_rules(module: types.ModuleType) -> list[tuple[str, Rule]]:
         or _project(_home(rule, module)) == _project(module)
     ]
     return [*find_rules(module), *exported] or imported
+
+
+def examples_given_in(module: types.ModuleType, taken: set[int]) -> Iterator[Case]:
+    """The examples of a module's own rules, and those that it gives to imported ones.
+
+    Each is added to `taken`, so that no other module gives it again.
+    """
+    own = dict(find_rules(module))
+    for name, rule in {**_reachable_rules(module), **own}.items():
+        examples = rule.examples if isinstance(rule, CustomRule) else []
+        for example, case in zip(examples, example_cases(name, rule), strict=True):
+            is_given = name in own or not _is_given_elsewhere(example.make_args, module)
+            if is_given and id(example) not in taken:
+                taken.add(id(example))
+                yield case
+
+
+def _reachable_rules(module: types.ModuleType) -> dict[str, Rule]:
+    """The rules that a module can name as `f`, `rules.f` or `Layer.f`."""
+    found = {name: value for name, value in vars(module).items() if is_rule(value)}
+    for name, holder in list(vars(module).items()):
+        if isinstance(holder, type | types.ModuleType):
+            members = ((k, _unwrapped(x)) for k, x in list(vars(holder).items()))
+            found |= {f"{name}.{k}": x for k, x in members if isinstance(x, CustomRule)}
+    return found
+
+
+def _is_given_elsewhere(
+    make_args: Callable[..., Any], module: types.ModuleType
+) -> bool:
+    """Whether it is written in another file, which gives examples itself."""
+    home = inspect.getmodule(as_written(make_args))
+    file = getattr(home, "__file__", None)
+    if file is None or file == module.__file__:
+        return False
+    return any("def_example" in line for line in linecache.getlines(file))
 
 
 def _home(rule: Rule, holder: types.ModuleType) -> types.ModuleType:

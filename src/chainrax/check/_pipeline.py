@@ -6,17 +6,18 @@ from collections.abc import Collection
 import numpy as np
 
 from chainrax._support.leaves import PyTree
+from chainrax._support.messages import is_out_of_memory
 from chainrax.check import _contract
 from chainrax.check._contract import RuleCall
 from chainrax.check._held import listed, name_skipped
 from chainrax.check._numeric import tolerances as tol
-from chainrax.check._numeric.assumptions import excuse, symmetry_of
+from chainrax.check._numeric.assumptions.excuse import excuse, symmetry_of
 from chainrax.check._numeric.derivatives import Setup, compare_leaves, widen
 from chainrax.check._numeric.float64.function import InFloat64
 from chainrax.check._numeric.linearity import check_adjoint
 from chainrax.check._numeric.special import special_points
 from chainrax.check._problem import Options, Primal, Problem, tangent_vectors
-from chainrax.check._report import Finding, Remarks
+from chainrax.check._report import Finding, Remarks, Resolution
 from chainrax.check._vectors import (
     Arrays,
     Vectors,
@@ -27,6 +28,8 @@ from chainrax.check._vectors import (
     to_vector,
 )
 from chainrax.rules import CustomRule
+
+_SKIPPED = "Special points skipped"
 
 
 def run_check(problem: Problem, options: Options) -> Remarks:
@@ -78,6 +81,11 @@ def run_check(problem: Problem, options: Options) -> Remarks:
     widened = widen(problem, measured.run, call.apply, call.seeds)
     setup = Setup(problem, primal, options, weights, directions, call.seeds, *widened)
     remarks += _check_rounding(setup, call)
+    # The rule's value comes from a second call, in which any chance or state shows.
+    may_vary = _contract.differ(primal.outputs, call.values)
+    if may_vary and (varies := _contract.check_repeatable(problem, primal)):
+        yield varies
+        return
     comparer, probes, objections, findings, resolutions = compare_leaves(setup, rng)
     yield from resolutions
     has_nan = {x.path for x in _findings(remarks) if x.kind == "nan"}
@@ -104,12 +112,17 @@ def run_check(problem: Problem, options: Options) -> Remarks:
         remarks += _check_special_points(setup, call, symmetric, rng)
     yield from remarks
 
-    # 6. The derivative of the rule, for fixed seeds.
+    # 6. The derivative of the rule, for fixed seeds, at all the same points.
     if options.order == 2 and not _findings(remarks):
         rule = problem.with_function(lambda x: call.apply(x, call.seeds)[1])
-        again = options._replace(cotangent=None, order=1, structure=None, special=False)
-        for x in _findings(run_check(rule, again)):
-            yield _prefixed("at second order", x)
+        again = options._replace(cotangent=None, order=1, structure=None)
+        for x in run_check(rule, again):
+            if isinstance(x, Finding):
+                yield _prefixed("at second order", x)
+            elif isinstance(x, Resolution):
+                yield x
+            elif isinstance(x, str) and x.startswith(_SKIPPED):
+                yield x.replace(_SKIPPED, f"{_SKIPPED} at second order")
 
 
 def _prefixed(words: str, finding: Finding) -> Finding:
@@ -197,7 +210,7 @@ def _check_special_points(
                 blamed.add(fault.path)
                 yield _prefixed(f"with {words}", fault)
     for reason, points in skipped.items():
-        yield f"Special points skipped, since {reason}: {listed(points, '; ')}."
+        yield f"{_SKIPPED}, since {reason}: {listed(points, '; ')}."
 
 
 def _check_special_point(
@@ -221,7 +234,9 @@ def _check_special_point(
         if not (function.traits.loops or rule.traits.loops):
             outputs = primal.run(problem.point)
             _, results = call.apply(problem.point, call.seeds)
-    except Exception:
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
         return [], "the function or its rule raises"
     values = [joined(list(map(to_vector, x))) for x in (outputs, function.at_point)]
     if not np.isfinite(np.array(values)[:, setup.weights.any(axis=0)]).all():

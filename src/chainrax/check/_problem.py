@@ -19,7 +19,7 @@ from chainrax._support.leaves import (
     replaced,
     split,
 )
-from chainrax._support.messages import describe
+from chainrax._support.messages import describe, first_line
 from chainrax._support.parameters import frozen_leaves
 from chainrax._support.paths import Patterns, leaf_paths, matching
 from chainrax.check._vectors import Arrays, Vectors, joined, to_vector
@@ -32,6 +32,10 @@ def run_once(function: Callable[..., Any], *args: PyTree) -> Any:
     """Call under jit. For one call, optimising would take longer than it saves."""
     options = {"xla_backend_optimization_level": 0}
     return jax.block_until_ready(jax.jit(function, compiler_options=options)(*args))
+
+
+class UnfitReference(ValueError):
+    """The reference cannot stand for the function, which is no fault of the rule."""
 
 
 class Options(NamedTuple):
@@ -243,13 +247,19 @@ class Problem:
         """Call the reference, whose outputs must be shaped like the function's."""
         if self.reference is None:
             return primal
-        other = self.with_function(self.reference.value).evaluate()
+        try:
+            other = self.with_function(self.reference.value).evaluate()
+        except Exception as error:
+            raise UnfitReference(
+                f"{self.where}: the reference must take the function's arguments, but "
+                f"raised {first_line(error)}"
+            ) from error
         if [y.shape for y in other.outputs] != [y.shape for y in primal.outputs]:
             own, given = (
                 ", ".join(map(describe, x.outputs)) or "no float"
                 for x in (primal, other)
             )
-            raise ValueError(
+            raise UnfitReference(
                 f"{self.where}: the reference must return floats of the shapes that "
                 f"the function returns, {own}, but returns {given}."
             )

@@ -5,6 +5,8 @@ import math
 from collections.abc import Iterable
 from typing import Literal, NamedTuple, TypeAlias
 
+from chainrax._support.messages import first_line
+
 Status = Literal["pass", "fail", "inconclusive"]
 
 
@@ -112,6 +114,15 @@ class Report:
             lines[0] += f", and would see a fault of {percent(self.resolution)}"
         lines += [f"  {finding}" for finding in self.findings]
         return "\n".join(lines + [f"  note: {note}" for note in self.notes])
+
+
+def lack_of_memory(error: BaseException) -> Finding:
+    """A check that has run out of memory says nothing about the rule."""
+    message = (
+        f"there is not enough memory for the check ({first_line(error)}). Check at "
+        "smaller inputs."
+    )
+    return Finding("inconclusive", "memory", "", message)
 
 
 def worst_first(findings: Iterable[Finding]) -> tuple[Finding, ...]:

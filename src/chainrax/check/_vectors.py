@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
+from chainrax._support.jax_internals.jaxprs import Aval
+from chainrax._support.leaves import is_inexact
 from chainrax.check._numeric import tolerances as tol
 
 Arrays: TypeAlias = Sequence[jax.Array | np.ndarray]
@@ -17,6 +19,11 @@ Vectors: TypeAlias = list[np.ndarray]
 def widest(dtype: DTypeLike) -> np.dtype:
     """The double-precision type of the same kind."""
     return np.dtype(np.complex128 if np.dtype(dtype).kind == "c" else np.float64)
+
+
+def wide_dtype(aval: Aval) -> np.dtype:
+    """The double-precision type for a float, and for anything else its own."""
+    return widest(aval.dtype) if is_inexact(aval) else aval.dtype
 
 
 def epsilon(dtype: DTypeLike) -> float:

@@ -9,7 +9,9 @@ import numpy as np
 
 from chainrax.check._discovery import Case, example_cases
 from chainrax.check._kinds import Function
+from chainrax.check._problem import UnfitReference
 from chainrax.cli import _inputs, _loading
+from chainrax.cli._errors import UsageError
 from chainrax.cli._results import Job, Result, Send, Step, check_options
 from chainrax.rules import CustomRule
 
@@ -23,7 +25,9 @@ def run(job: Job, send: Send) -> None:
         jax.config.update("jax_enable_x64", True)
     sys.path += [folder for folder in options["path"] if folder not in sys.path]
     seen: set[int] = set()
-    for name, function in list(_loading.functions(job, send)):
+    functions = list(_loading.functions(job, send))
+    reference = _loading.reference(job) if functions else None
+    for name, function in functions:
         if options["k"].lower() not in name.lower() or id(function) in seen:
             continue
         seen.add(id(function))
@@ -34,7 +38,12 @@ def run(job: Job, send: Send) -> None:
             if isinstance(case, Result):
                 send(case)
                 continue
-            reports = case.run(**check_options(options))
+            try:
+                reports = case.run(
+                    (UnfitReference,), reference=reference, **check_options(options)
+                )
+            except UnfitReference as error:
+                raise UsageError(f"{name}: {str(error).partition(': ')[2]}") from None
             if inputs and not all(reports):
                 _inputs.refuse_slips(options["arg"], inputs, case)
             for report in reports:

@@ -118,14 +118,19 @@ def _draw(text: str, match: re.Match[str], rng: np.random.Generator) -> np.ndarr
         shape = tuple(map(int, match[2].rstrip(",").split(","))) if match[2] else ()
         if dtype.kind in "iub":
             low, high = (int(match[3]), int(match[4])) if match[3] else (0, 1)
+            _require_range(text, dtype, low, high)
             return np.asarray(rng.integers(low, high + 1, shape), dtype)
         if not jnp.issubdtype(dtype, jnp.inexact):
             raise TypeError(f"{dtype} holds no numbers")
         if match[3]:
-            parts = rng.uniform(float(match[3]), float(match[4]), (2, *shape))
+            ends = float(match[3]), float(match[4])
+            _require_range(text, dtype, *ends)
+            parts = rng.uniform(*ends, (2, *shape))
         else:
             parts = rng.standard_normal((2, *shape))
-    except (TypeError, ValueError, MemoryError, OverflowError) as error:
+    except MemoryError as error:
+        raise UsageError(f"--arg {text!r} does not fit into memory: {error}") from None
+    except (TypeError, ValueError, OverflowError) as error:
         raise UsageError(
             f"--arg {text!r} is no shape such as f32[3,4] or i32[5]:0..9 ({error})."
             + _spelling(text)
@@ -133,6 +138,19 @@ def _draw(text: str, match: re.Match[str], rng: np.random.Generator) -> np.ndarr
     return np.asarray(
         parts[0] + 1j * parts[1] if dtype.kind == "c" else parts[0], dtype
     )
+
+
+def _require_range(text: str, dtype: np.dtype, low: float, high: float) -> None:
+    """A cast would wrap an integer round, and make a float infinite."""
+    least, most = 0.0, 1.0
+    if dtype.kind != "b":
+        limits = jnp.iinfo(dtype) if dtype.kind in "iu" else jnp.finfo(dtype)
+        least, most = float(limits.min), float(limits.max)
+    if not least <= min(low, high) <= max(low, high) <= most:
+        raise UsageError(
+            f"--arg {text!r} asks for numbers that {dtype} cannot hold. Its range is "
+            f"{least:.10g}..{most:.10g}."
+        )
 
 
 class Archive(dict[str, np.ndarray]):
@@ -156,13 +174,18 @@ def _read(path: Path, name: str | None) -> Any:
     for key, array in arrays.items():
         if key == archive.LAYOUT:
             continue
+        if isinstance(array, np.ndarray) and array.dtype == "V2":
+            # NumPy stores bfloat16 as two raw bytes, and `jnp.load` reads them so too.
+            arrays[key] = array.view(jnp.bfloat16)
+            continue
         if (
             not isinstance(array, np.ndarray)
             or array.dtype.kind not in "fciub"
             or array.itemsize > 8 * (1 + (array.dtype.kind == "c"))
         ):
             raise UsageError(
-                f"{path} holds something other than JAX's numbers at {key!r}."
+                f"{path} holds something other than JAX's numbers"
+                + (f" at {key!r}." if key else ".")
                 + (f" Take one array with {path}:NAME." if len(arrays) > 1 else "")
             )
         arrays[key] = array.astype(array.dtype.newbyteorder("="))

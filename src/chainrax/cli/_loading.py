@@ -13,7 +13,7 @@ from chainrax._support.messages import first_line
 from chainrax.check._discovery import find_rules, offered_rules
 from chainrax.check._kinds import Function
 from chainrax.cli._errors import UsageError
-from chainrax.cli._results import Error, Job, Send, Step
+from chainrax.cli._results import Error, Job, Message, Send, Step
 from chainrax.cli._targets import import_name, module_name, rule_files
 
 
@@ -35,6 +35,19 @@ def functions(job: Job, send: Send) -> Iterator[tuple[str, Function]]:
             if source not in job.skip and (inner := _load(source, send)):
                 for name, rule in find_rules(inner):
                     yield f"{_public_name(inner)}:{name}", rule
+
+
+def reference(job: Job) -> Function | None:
+    """The function that `--reference` names, in the job's source unless it says."""
+    if not (text := job.options["reference"]):
+        return None
+    source, _, name = text.rpartition(":")
+    replies: list[Message] = []
+    module = _load(source or job.source, replies.append, is_named=True)
+    if module is None:
+        (error,) = (x for x in replies if isinstance(x, Error))
+        raise UsageError(f"--reference {text}: {error.message}")
+    return _attribute(module, name)
 
 
 def _public_name(module: ModuleType) -> str:

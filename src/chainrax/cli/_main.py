@@ -46,6 +46,12 @@ def _parser() -> argparse.ArgumentParser:
         help="one argument, in place of the examples: f32[3,4], f64[5]:0..1, i32[2], "
         "key, a Python literal, FILE.npy, FILE.npz or FILE.npz:NAME",
     )
+    check.add_argument(
+        "--reference",
+        metavar="[MODULE:]FUNCTION",
+        help="hold the rule to the derivative of this plain function; by default it "
+        "is looked up in the target's module",
+    )
     audit = commands.add_parser(
         "audit",
         help="run a program, and check each rule that it calls at its real inputs",

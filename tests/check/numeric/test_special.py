@@ -77,3 +77,11 @@ def test_noise_beside_a_special_case_does_not_hide_it(slope, status):
         return (dy * jnp.where(a == 1, slope, general),)
 
     assert cr.check_rrule(_rule(f, pullback), 2.0, special=True).status == status
+
+
+def test_the_second_order_is_checked_there_too():
+    square = jax.custom_jvp(jnp.square)
+    square.defjvps(lambda dx, y, x: 2 * jnp.where(x == 0, 0, x) * dx)
+    assert cr.check_frule(square, 2.0, special=True).ok
+    (finding,) = cr.check_frule(square, 2.0, special=True, order=2).findings
+    assert finding.message.startswith("at second order, with args[0] = 0")

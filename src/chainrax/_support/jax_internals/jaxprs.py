@@ -311,6 +311,12 @@ def uses_refs(equations: Iterable[Equation]) -> bool:
     )
 
 
+def only_repeats(eqn: Equation) -> bool:
+    """Whether a scan reads and stacks no array, and so has only its carry."""
+    _, carry, scanned = scan_operands(eqn, eqn.invars)
+    return not scanned and len(carry) == len(eqn.outvars)
+
+
 def scan_operands(eqn: Equation, operands: Sequence[T]) -> list[list[T]]:
     """A scan's operands in three groups: constants, first carry, and scanned arrays."""
     if "ft_in" in eqn.params:

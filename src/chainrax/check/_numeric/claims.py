@@ -46,13 +46,16 @@ class Claims:
     def _shifted(self, x: np.ndarray, sign: int) -> np.ndarray:
         """Round numbers and the rule's constants stay: they may be special cases."""
         is_constant = np.isin(np.abs(x), np.abs([*self.rule.traits.scalars]))
-        return np.where(
-            is_round(x, tol.SINGLE) | is_constant, x, self._rounded(x, sign)
-        )
+        stays = is_round(x, max(self.rule.traits.eps, tol.SINGLE)) | is_constant
+        return np.where(stays, x, self._rounded(x, sign))
 
     def of_rule(self, rule: InFloat64) -> "Claims":
         """The claims of a changed rule, for the same cotangents."""
         return type(self)(rule, len(self.point), self.weights, self._rng)
+
+    def with_weights(self, weights: np.ndarray) -> "Claims":
+        """The claims of the same rule, for other cotangents."""
+        return type(self)(self.rule, len(self.point), weights, self._rng)
 
     def apply(self, seeds: Vectors) -> Vectors:
         """The rule's result for these cotangents, or tangents."""
@@ -65,10 +68,18 @@ class Claims:
             self.rule([*point, *(self._rounded(x, sign) for x in seeds)])
             for point, sign in zip(self._neighbours, (1, -1), strict=True)
         ]
-        return results, [
-            np.nan_to_num(np.maximum(np.abs(a - result), np.abs(b - result)), posinf=0)
-            for result, a, b in zip(results, *near, strict=True)
-        ]
+        pairs = [(a - x, b - x) for x, a, b in zip(results, *near, strict=True)]
+        if self.rule.traits.eps > tol.SINGLE:
+            # Over so wide a rounding the true slope changes too, but oppositely on the
+            # two sides. The sum has six times the variance of one result.
+            noises = [np.abs(a + b) / 6**0.5 for a, b in pairs]
+        else:
+            noises = [np.maximum(np.abs(a), np.abs(b)) for a, b in pairs]
+        return results, [np.nan_to_num(noise, posinf=0) for noise in noises]
+
+    def change(self, direction: Direction) -> np.ndarray:
+        """The derivative along `direction` for each cotangent."""
+        raise NotImplementedError
 
     def slope(self, direction: Direction) -> tuple[np.ndarray, np.ndarray]:
         """The derivative along `direction` for each cotangent, and its noise."""
@@ -78,11 +89,15 @@ class Claims:
 class ForwardClaims(Claims):
     """The claims of a pushforward, which runs once for each direction."""
 
+    def change(self, direction: Direction) -> np.ndarray:
+        return self._weigh(joined(self.apply(direction.dense(self.point))))
+
+    def _weigh(self, change: np.ndarray) -> np.ndarray:
+        return (self.weights @ np.where(self.weights.any(axis=0), change, 0)).real
+
     def slope(self, direction: Direction) -> tuple[np.ndarray, np.ndarray]:
         change, noise = map(joined, self.apply_with_noise(direction.dense(self.point)))
-        change = np.where(self.weights.any(axis=0), change, 0)
-        noise = np.linalg.norm(self.weights * noise, axis=1)
-        return (self.weights @ change).real, noise
+        return self._weigh(change), np.linalg.norm(self.weights * noise, axis=1)
 
 
 class ReverseClaims(Claims):
@@ -98,10 +113,18 @@ class ReverseClaims(Claims):
             for side in zip(*rows, strict=True)
         )
 
+    def gradient(self, number: int) -> tuple[np.ndarray, np.ndarray]:
+        """A leaf's gradient for the first cotangent, and its noise."""
+        return self.gradients[number][0], self._noise[number][0]
+
+    def change(self, direction: Direction) -> np.ndarray:
+        gradients = self.gradients[direction.leaf.number][:, direction.elements]
+        return (gradients @ direction.values).real
+
     def slope(self, direction: Direction) -> tuple[np.ndarray, np.ndarray]:
         number, part = direction.leaf.number, np.s_[:, direction.elements]
         noise = np.linalg.norm(self._noise[number][part] * direction.values, axis=1)
-        return (self.gradients[number][part] @ direction.values).real, noise
+        return self.change(direction), noise
 
 
 def rule_in_float64(

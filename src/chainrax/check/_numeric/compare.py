@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from chainrax._support.leaves import replaced
+from chainrax._support.messages import is_out_of_memory
 from chainrax.check._numeric import tolerances as tol
 from chainrax.check._numeric.claims import Claims, Direction
 from chainrax.check._numeric.differences import Differences, Estimate, Ladder
@@ -95,7 +97,7 @@ class Comparer:
         atol: float,
     ) -> None:
         self.function, self.claims, self.weights = function, claims, claims.weights
-        self._rtol, self.atol = rtol, atol
+        self._rtol, self.atol, self.outputs = rtol, atol, outputs
         self.eps = max(function.traits.eps, claims.rule.traits.eps)
         self.loops = function.traits.loops or claims.rule.traits.loops
         traits = function.traits
@@ -106,34 +108,58 @@ class Comparer:
             or (traits.comparisons and traits.operations & {"while", "scan"})
         )
         self.constants_eps = max(traits.constants_eps, claims.rule.traits.constants_eps)
+        # Rounding errs in proportion to the whole leaf. So does that of a kernel's
+        # constants, which no experiment can round otherwise.
+        in_kernels = max(traits.kernel_eps, claims.rule.traits.kernel_eps)
+        self.inherited_rounding = max(
+            tol.LEAF_ROUNDINGS * self.eps,
+            min(tol.LEAF_ROUNDINGS * in_kernels, tol.HALF_TOLERANCE),
+            tol.LEAF_ROUNDING_DOUBLE,
+        )
         self._output_eps = max(epsilon(output.dtype) for output in outputs)
         self.finite = np.isfinite(joined(function.at_point))
-        self._centre = np.where(self.finite, joined(function.at_point), 0)
+        self.centre = np.where(self.finite, joined(function.at_point), 0)
 
     def rtol(self, leaf: FloatLeaf) -> float:
         """The relative tolerance for one leaf."""
         eps = max(epsilon(leaf.dtype), self._output_eps, self.eps)
-        default = tol.default_rtol(eps, loops=self.loops)
+        default = min(tol.default_rtol(eps, loops=self.loops), tol.HALF_TOLERANCE)
         return default if self._rtol is None else self._rtol
 
     def ladder(self, unit: float, reach: float) -> Ladder:
         return Ladder.around(unit, reach, self.function.traits.eps, loops=self.loops)
 
+    def with_weights(self, weights: np.ndarray) -> "Comparer":
+        """The same function and rule, for other cotangents."""
+        claims = self.claims.with_weights(weights)
+        return Comparer(self.function, claims, self.outputs, self._rtol, self.atol)
+
+    def weigh(self, outputs: np.ndarray) -> np.ndarray:
+        """The product of each cotangent with a vector of all outputs."""
+        return (self.weights @ outputs).real
+
+    def rise(self, leaf: FloatLeaf, moved: np.ndarray) -> np.ndarray:
+        """How much each output changes when a leaf takes other values."""
+        try:
+            outputs = self.function(
+                replaced(self.function.point, [leaf.number], [moved])
+            )
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            # Code that runs on the host may raise outside its domain.
+            return np.full_like(self.centre, np.nan)
+        return np.where(self.finite, joined(outputs) - self.centre, 0)
+
     def differences(self, direction: Direction) -> Differences:
         """The function along `direction`."""
-        number, point = direction.leaf.number, self.function.point
 
-        def evaluate(step: float) -> np.ndarray:
-            moved = point[number].copy()
+        def rise(step: float) -> np.ndarray:
+            moved = self.function.point[direction.leaf.number].copy()
             moved[direction.elements] += step * direction.values
-            try:
-                outputs = self.function([*point[:number], moved, *point[number + 1 :]])
-                return np.where(self.finite, joined(outputs), 0)
-            except Exception:
-                # Code that runs on the host may raise outside its domain.
-                return np.full_like(self._centre, np.nan)
+            return self.rise(direction.leaf, moved)
 
-        return Differences(evaluate, self._centre, self.weights)
+        return Differences(rise, self.centre, self.weights)
 
     def compare(
         self, direction: Direction, ladder: Ladder, steps: np.ndarray | None = None
@@ -187,7 +213,7 @@ class Comparer:
             other.claims = self.claims.of_rule(
                 self.claims.rule.changed(rounding=n + 0.5)
             )
-            other._centre = np.where(self.finite, joined(other.function.at_point), 0)
+            other.centre = np.where(self.finite, joined(other.function.at_point), 0)
         return others
 
     def rounding_of_constants(self, comparison: Comparison) -> np.ndarray:
@@ -325,8 +351,11 @@ def _is_rounded_constant(comparer: Comparer, x: Objection, scales: _Scales) -> b
     is_small = gap <= min(tol.CONSTANT_ROUNDINGS * eps, 2 * tol.BLURRED) * context
     if eps == tol.DOUBLE or not is_small:
         return False
-    allowed = tol.SAFETY * comparer.rounding_of_constants(comparison)[row]
-    return bool(comparison.agrees(allowed)[row])
+    safety = tol.SAFETY if eps <= tol.SINGLE else tol.SAFETY_HALF_CONSTANTS
+    allowed = safety * comparer.rounding_of_constants(comparison)[row]
+    if is_explained := bool(comparison.agrees(allowed)[row]):
+        comparison.tolerance[row] = allowed  # So much is left unresolved.
+    return is_explained
 
 
 def _reason(
@@ -340,10 +369,8 @@ def _reason(
     if trouble in ("jump", "domain"):
         return trouble
     # Rounding and solvers err in proportion to the whole leaf.
-    rounding = max(tol.LEAF_ROUNDINGS * eps, tol.LEAF_ROUNDING_DOUBLE)
-    agrees = comparison.agrees(scales.leaf * (rtol if comparer.loops else rounding))[
-        row
-    ]
+    inherited = max(rtol * comparer.loops, comparer.inherited_rounding)
+    agrees = comparison.agrees(scales.leaf * inherited)[row]
     if trouble == "kink":
         return trouble if agrees or not np.isfinite(claim) else "mismatch"
     context = max(comparison.size[row], scales.leaf, estimate.secant[row])

@@ -5,13 +5,19 @@ from typing import NamedTuple
 
 import numpy as np
 
+from chainrax.check._numeric import tolerances as tol
 from chainrax.check._numeric.claims import claims_of, rule_in_float64
-from chainrax.check._numeric.compare import Comparer, Objection, first_objection
+from chainrax.check._numeric.compare import Comparer, Objection
 from chainrax.check._numeric.diagnosis import Diagnosis
 from chainrax.check._numeric.directions import LeafProbe
 from chainrax.check._numeric.float64.function import InFloat64
+from chainrax.check._numeric.half.probe import FittedProbe
 from chainrax.check._numeric.linearity import check_linearity
-from chainrax.check._numeric.resolution import resolution
+from chainrax.check._numeric.resolution import (
+    aligned_comparison,
+    is_confirmed_by_autodiff,
+    resolution,
+)
 from chainrax.check._problem import Options, Primal, Problem
 from chainrax.check._report import Finding, Resolution
 from chainrax.check._vectors import Arrays, Vectors
@@ -67,20 +73,54 @@ def compare_leaves(setup: Setup, rng: np.random.Generator) -> Outcome:
     comparer = Comparer(
         setup.function, claims, primal.outputs, options.rtol, options.atol
     )
-    probes = [LeafProbe(comparer, leaf) for leaf in leaves]
+    kind = FittedProbe if setup.function.traits.eps > tol.SINGLE else LeafProbe
+    probes = [kind(comparer, leaf) for leaf in leaves]
     for probe in probes:
         probe.run(leaves, setup.directions, rng)
     findings = list(check_linearity(problem, primal, probes, rng))
     nonlinear = {finding.path for finding in findings}
     everything = [comparison for probe in probes for comparison in probe.comparisons]
     largest = max((c.resolved[0] * c.ladder.unit for c in everything), default=0.0)
-    objections = [first_objection(comparer, p.comparisons, largest) for p in probes]
+    objections = [probe.objection(largest) for probe in probes]
+    resolutions = []
     for probe, objection in zip(probes, objections, strict=True):
-        if objection and probe.leaf.path not in nonlinear:
-            if probe.is_tie(objection, rng):
-                objection = objection._replace(reason="kink")
-            diagnosis = Diagnosis(probe, probes, primal, rng, bool(problem.reference))
-            findings.append(diagnosis.finding(objection))
-    faults = {p.leaf.path: resolution(comparer, p.comparisons) for p in probes}
-    resolutions = [Resolution(path, x) for path, x in faults.items() if x is not None]
+        if probe.leaf.path in nonlinear:
+            continue
+        diagnosis = Diagnosis(probe, probes, primal, rng, bool(problem.reference))
+        finding, fault = _conclude(setup, diagnosis, objection)
+        findings += [finding] if finding else []
+        resolutions += [] if fault is None else [Resolution(probe.leaf.path, fault)]
     return Outcome(comparer, probes, objections, findings, resolutions)
+
+
+def _conclude(
+    setup: Setup, diagnosis: Diagnosis, objection: Objection | None
+) -> tuple[Finding | None, float | None]:
+    """One leaf's finding and resolution. A pass that could see little looks harder."""
+    probe, options = diagnosis.probe, setup.options
+    comparer, is_fitted = probe.comparer, isinstance(probe, FittedProbe)
+    fault = resolution(comparer, probe.comparisons)
+    if objection and not (is_fitted and objection.reason == "mismatch"):
+        if probe.is_tie(objection, diagnosis.rng):
+            objection = objection._replace(reason="kink")
+        return diagnosis.finding(objection), fault
+    # What the user tolerates on purpose is no blindness of the check.
+    accepted = np.inf if options.atol else options.rtol or 0
+    if not objection and (fault is None or fault <= tol.SHARP + accepted):
+        return None, fault
+
+    aligned = aligned_comparison(
+        probe,
+        own_direction=not setup.directions,
+        own_cotangent=options.cotangent is None,
+    )
+    faults = [fault, resolution(comparer, [aligned], inherits=False)]
+    fault = min((x for x in faults if x is not None), default=None)
+    own = probe.judge(aligned)
+    if worst := own if own and own.reason == "mismatch" else objection:
+        return diagnosis.of_whole_leaf(worst, aligned), fault
+    if fault is None or fault <= tol.BLURRED + accepted:
+        return None, fault
+    if is_confirmed_by_autodiff(probe):
+        return None, probe.rtol
+    return diagnosis.unresolved(fault), fault

@@ -91,6 +91,38 @@ class Diagnosis(NamedTuple):
             return mismatch(leaf.path, index, *pair, _SURROGATE, kind="surrogate")
         return mismatch(leaf.path, index, *pair, self._explain(sample, row))
 
+    def of_whole_leaf(self, objection: Objection, aligned: Comparison) -> Finding:
+        """A fault that shows only when many elements move together."""
+        _, comparison, row = objection
+        pair = comparison.estimate.value[row].item(), comparison.claim[row].item()
+        factor, cause = aligned.claim[0] / aligned.estimate.value[0], ""
+        comparisons = self.probe.comparisons
+        if not any(c.estimate.terms.any() for c in comparisons):
+            if not self.has_reference:
+                return mismatch(
+                    self.probe.leaf.path, None, 0.0, pair[1], _SURROGATE, "surrogate"
+                )
+        elif not any(c.claim.any() for c in comparisons):
+            cause = "The rule's gradient is all zeros."
+        elif comparison is aligned and all(
+            agree(c.claim / factor, c.estimate.value, c.slack, c.tolerance).all()
+            for c in comparisons
+        ):
+            cause = f"As a whole, the gradient is {number(factor, 3)} times the truth."
+        return mismatch(self.probe.leaf.path, None, *pair, cause)
+
+    def unresolved(self, fault: float) -> Finding:
+        """The rule agrees, but so would a wrong one."""
+        remedy = "Check at a better conditioned point, or with a tighter solver"
+        if self.probe.comparer.eps > tol.SINGLE:
+            remedy = (
+                "Rounding to half precision hides it. Pass reference= with a plain "
+                "form of the function, or check with more elements"
+            )
+        size = f"a fault below {percent(fault)}" if fault < 1 else "even a gross fault"
+        message = f"the rule agrees, but {size} would not show. {remedy}."
+        return Finding("inconclusive", "resolution", self.probe.leaf.path, message)
+
     def _explain(self, sample: Sample, row: int) -> str:
         """The cause, if exactly one fits."""
         count, wrong = len(sample.elements), np.sum(~self._close(sample, sample.actual))

@@ -79,12 +79,12 @@ class Differences(NamedTuple):
     """Samples of a function along one line, weighted by each cotangent.
 
     Attributes:
-        evaluate: Gives all outputs, as one vector, at a distance along the line.
+        rise: Gives the change of all outputs, as one vector, at a distance on the line.
         centre: The outputs at distance zero.
         weights: One cotangent in each row.
     """
 
-    evaluate: Callable[[float], np.ndarray]
+    rise: Callable[[float], np.ndarray]
     centre: np.ndarray
     weights: np.ndarray
 
@@ -92,15 +92,16 @@ class Differences(NamedTuple):
         """The rise on each side, the terms' size, and the size of what moved."""
         ups, downs, terms = [], [], []
         moved = np.zeros(self.centre.shape, bool)
-        squares = np.abs(self.weights) ** 2
         for step in steps:
-            up, down = (self.evaluate(h) - self.centre for h in (step, -step))
+            up, down = self.rise(step), self.rise(-step)
             if np.isfinite(up).all() and np.isfinite(down).all():
                 moved |= (up != 0) | (down != 0)
             ups.append((self.weights @ up).real)
             downs.append((self.weights @ down).real)
-            terms.append(_norms(squares, (up - down) / (2 * step)))
-        level = _norms(squares, self.centre * moved if moved.any() else self.centre)
+            terms.append(weighted_norms(self.weights, (up - down) / (2 * step)))
+        level = weighted_norms(
+            self.weights, self.centre * moved if moved.any() else self.centre
+        )
         return np.array(ups), np.array(downs), np.array(terms), level
 
     def estimate(self, steps: np.ndarray, ladder: Ladder) -> Estimate:
@@ -192,10 +193,11 @@ def _steps_before_cancellation(residuals: np.ndarray) -> int | None:
     return int(np.argmin(np.where(is_dip, runs, np.inf))) + 5
 
 
-def _norms(squares: np.ndarray, vector: np.ndarray) -> np.ndarray:
+def weighted_norms(weights: np.ndarray, vector: np.ndarray) -> np.ndarray:
+    """For each cotangent, the size of the terms of its product with `vector`."""
     size = np.abs(vector)
     largest = size.max() or 1.0
-    return largest * np.sqrt(squares @ (size / largest) ** 2)
+    return largest * np.sqrt(np.abs(weights) ** 2 @ (size / largest) ** 2)
 
 
 def _extrapolate(rows: np.ndarray, factor: float) -> np.ndarray:

@@ -6,7 +6,13 @@ import numpy as np
 
 from chainrax.check._numeric import tolerances as tol
 from chainrax.check._numeric.claims import Direction
-from chainrax.check._numeric.compare import Comparer, Comparison, Objection, agree
+from chainrax.check._numeric.compare import (
+    Comparer,
+    Comparison,
+    Objection,
+    agree,
+    first_objection,
+)
 from chainrax.check._numeric.differences import Estimate
 from chainrax.check._problem import FloatLeaf
 from chainrax.check._vectors import Vectors
@@ -40,7 +46,22 @@ class LeafProbe:
         elif size <= (tol.ELEMENTS_LARGE_MODEL if is_large else tol.ELEMENTS):
             self.comparisons = self.by_element(range(size))
         elif self._movable.any():
-            self.comparisons = self.by_direction(self.random_directions(rng))
+            vectors = self.random_directions(rng)
+            if self.comparer.eps > tol.SINGLE:
+                vectors += filter(np.any, self.invariances())
+            self.comparisons = self.by_direction(vectors)
+
+    def objection(self, largest_change: float) -> Objection | None:
+        """The plainest thing that speaks against this leaf."""
+        return first_objection(self.comparer, self.comparisons, largest_change)
+
+    def judge(self, comparison: Comparison) -> Objection | None:
+        """A fault that one more comparison shows by itself."""
+        is_smooth = comparison.estimate.trouble[0] == ""
+        # What the rounding of a few constants can add up to in a whole gradient.
+        least = 2 * self.comparer.constants_eps * comparison.size[0]
+        is_fault = is_smooth and not comparison.agrees(least)[0]
+        return Objection("mismatch", comparison, 0) if is_fault else None
 
     def by_element(self, elements: Iterable[int]) -> list[Comparison]:
         """Move elements one at a time, a complex one along both axes."""
@@ -61,7 +82,7 @@ class LeafProbe:
 
     def random_directions(self, rng: np.random.Generator) -> Vectors:
         """Sign vectors: scaled to each element, alike for all, and scaled again."""
-        scaled = np.where(self._sizes > 0, self._sizes, self.typical)
+        scaled = self.scaled_sizes()
         return [
             scale
             * self._movable
@@ -69,23 +90,45 @@ class LeafProbe:
             for scale in (scaled, self.typical, scaled)
         ]
 
+    def scaled_sizes(self) -> np.ndarray:
+        """How far each element is moved for a unit step: by its own size."""
+        return np.where(self._sizes > 0, self._sizes, self.typical) * self._movable
+
+    def invariances(self) -> Vectors:
+        """Scaling and shifting the whole leaf, to which a norm or a softmax is blind.
+
+        The term of the rule that makes it blind is slight in every other direction.
+        """
+        shift = self.typical * self._movable.astype(self.leaf.values.dtype)
+        return [np.where(self._movable, self.leaf.values, 0), shift]
+
+    def unit_along(self, vector: np.ndarray) -> float:
+        """The step that moves a typical element by its own size."""
+        return max(self.typical / np.median(np.abs(vector[vector != 0])), 1e-300)
+
+    def along(
+        self, comparer: Comparer, vector: np.ndarray, goal: float = np.inf
+    ) -> Comparison:
+        """One comparison, with a relative error within `goal` if that can be had."""
+        direction = Direction(self.leaf, slice(0, vector.size), vector)
+        unit = self.unit_along(vector)
+        ladder = comparer.ladder(
+            unit, min(1 / np.abs(vector).max(), unit / tol.FINEST_STEP)
+        )
+        result = comparer.compare(direction, ladder, ladder.quick_steps())
+        is_fine = np.all(result.slack <= tol.ELEMENT_SLACK * self._share(result))
+        is_fine &= np.all(result.estimate.error <= goal * result.size) or np.isinf(goal)
+        if result.is_sharp and is_fine and self._suspicion(result).max() <= 1:
+            return result
+        return comparer.compare(direction, ladder)
+
     def by_direction(self, vectors: Vectors) -> list[Comparison]:
         """Move along whole directions, and follow a suspicious one to an element."""
-        comparer, results = self.comparer, []
-        for vector in vectors:
-            direction = Direction(self.leaf, slice(0, vector.size), vector)
-            unit = max(self.typical / np.median(np.abs(vector[vector != 0])), 1e-300)
-            reach = min(1 / np.abs(vector).max(), unit / tol.FINEST_STEP)
-            ladder = comparer.ladder(unit, reach)
-            result = comparer.compare(direction, ladder, ladder.quick_steps())
-            is_fine = np.all(result.slack <= tol.ELEMENT_SLACK * self._share(result))
-            if not (result.is_sharp and is_fine and self._suspicion(result).max() <= 1):
-                result = comparer.compare(direction, ladder)
-            results.append(result)
+        results = [self.along(self.comparer, vector) for vector in vectors]
         # One direction's derivative can be small by chance.
         tolerance = np.max([result.tolerance for result in results], axis=0)
         for result in results:
-            result.tolerance = tolerance
+            result.tolerance = tolerance.copy()
         worst = max(results, key=lambda result: self._suspicion(result).max())
         if self._suspicion(worst).max() <= 1:
             return results

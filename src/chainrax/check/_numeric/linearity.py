@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from chainrax._support.messages import first_line
+from chainrax._support.messages import first_line, is_out_of_memory
 from chainrax.check._numeric import tolerances as tol
 from chainrax.check._numeric.claims import (
     Direction,
@@ -46,7 +46,7 @@ def check_linearity(
             gaps = np.abs(mixed[n] - a * first[n] - b * second[n])
             size = max(np.abs(first[n]).max(), np.abs(second[n]).max())
             allowed = rtol * size + tol.SAFETY * noise[n].max() + slack[n]
-            if gaps.max() > (abs(a) + abs(b)) * allowed:
+            if gaps[np.isfinite(gaps)].max(initial=0) > (abs(a) + abs(b)) * allowed:
                 message = (
                     f"the rule ignores its {what}. Multiply by it."
                     if np.array_equal(first[n], second[n])
@@ -75,6 +75,8 @@ def check_adjoint(
         yield "The other mode is not implemented here, so the two were not compared."
         return
     except Exception as error:
+        if is_out_of_memory(error):
+            raise
         yield Finding(
             "fail", "adjoint", "", f"the other mode raised {first_line(error)}"
         )

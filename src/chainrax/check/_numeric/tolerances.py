@@ -55,6 +55,24 @@ BLURRED = 0.02  # Agreement proves nothing if the slack is a larger part of the 
 ROUNDINGS = 30  # Relative limits rise to so many spacings in half precision.
 SATURATED = 1e-11  # A relative change of the value too small to show [saturated_tanh].
 DISPUTED = 0.25  # Autodiff this far from the rule spoils a pass by saturation.
+HALF_TOLERANCE = 2.0**-7  # The most by default, so that noise can be added below 2%.
+SAFETY_HALF_CONSTANTS = 3  # With more, a few rounded constants would excuse 2%.
+SHARP = 0.016  # A leaf that resolves no smaller fault gets an aligned comparison.
+
+# Running foreign code in another precision than the user's
+STAND_IN = 2 * HALF_TOLERANCE  # How far its results may be from the user's own.
+SMALL_MOVE_BEND = 0.05  # Hidden rounding bends a small move by about its own size.
+
+# Fits, for a function that keeps half precision
+FIT_SAMPLES = 24  # For each width: enough to estimate the scatter around six terms.
+FIT_MOST, FIT_BUDGET = 6144, 2**22  # The most samples, and samples times elements.
+FIT_GOAL = 1.2e-3  # The relative error at which a slip of 2% fails for sure.
+FIT_HOPELESS = 0.05  # If all the samples would resolve no less, none more are taken.
+FIT_RATIO = 3  # Of two widths: a kink's bias changes enough to show.
+FIT_REACH = 100  # In units: a small bias needs steps far beyond its own size.
+FIT_FINEST = 2  # In spacings: a narrower width has too few points to fit.
+FIT_SPREAD = 0.3  # Enough to shake a loss by a spacing [cross_entropy].
+FIT_STAIRS = 8  # A polynomial follows so many stairs, where it should average them.
 
 # Directions
 ELEMENTS = 48  # A leaf up to this size is moved one element at a time.
@@ -76,6 +94,15 @@ NUDGE = 1e-6  # Changes a result through arithmetic, but hardly ever through a b
 TIGHTENINGS = 1e-5, 1e-2  # The second is for a solver that cannot reach the first.
 SOLVER_ERROR = 1e3  # In tolerances: what a tightened solver may leave in a derivative.
 SOLVER_ERROR_LIMIT = 1e-3  # But never more than this, so that a fault of 1% shows.
+SWEEP = 1, 0.97, 0.94, 0.91, 0.88, 0.85  # Few solvers need a turn more for each.
+MORE_TURNS = 16  # A loop that has gained one digit then gains all.
+UNCONVERGED = 0.1  # A loop whose further turns change the value more is no solver.
+VANISHING = 0.05  # What shrinks so much in a tighter solver is zero in an exact one.
+FORGOTTEN = 1e-6  # Moved by its own size, a first guess changes the value by no more.
+KEY_COUNT, KEY_BUDGET = (256, 2**15), 2**19  # Keys for a mean, and keys times elements.
+KEY_BATCH = 2**16  # The elements that are drawn at once.
+KEY_STEP = 0.15  # In units: wide, since the variance of a jump's slope falls with it.
+KEY_HALVINGS, KEY_JUMP = 30, 1e-4  # A smooth rise keeps a billionth, and a jump more.
 PHASE_EFFECT = 1e-6  # A phase that changes the value by a smaller part does not count.
 MAX_PHASES = 1024  # Each vector costs two decompositions.
 
@@ -88,5 +115,6 @@ WIDENED_ROUNDINGS = 100  # Two programs for one value may differ by so many spac
 NARROW_ROUNDINGS = 10  # The same for what the two modes store in a leaf's own dtype.
 NONLINEAR = 1e-3  # Gating or clipping a cotangent changes far more than this.
 NONLINEAR_SOLVER = 20  # In tolerances: a solver stops elsewhere for each cotangent.
+REPEATS = 3  # A small random mask can come out the same once or twice.
 VMAP_GAP = 0.1  # Only a gross change under vmap cannot be another order of rounding.
 DIGITS_LOST = 0.25  # A rule this far from itself in float64 gets a note.

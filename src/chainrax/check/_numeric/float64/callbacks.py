@@ -6,11 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from chainrax._support.jax_internals.jaxprs import Aval, Equation
+from chainrax._support.jax_internals.jaxprs import Equation
 from chainrax._support.leaves import is_inexact
+from chainrax._support.messages import is_out_of_memory
 from chainrax.check._numeric import tolerances as tol
 from chainrax.check._numeric.float64.traits import Traits
-from chainrax.check._vectors import Vectors, epsilon, reproduces, widest
+from chainrax.check._vectors import Vectors, epsilon, reproduces, wide_dtype
 
 
 class HostCall:
@@ -34,19 +35,21 @@ class HostCall:
 
     def _call(self, *values: jax.Array) -> list[jax.Array]:
         """Arrays cross as bytes: on the callback's thread, JAX would narrow doubles."""
-        sizes = [aval.size * _wide(aval).itemsize for aval in self._outputs]
+        sizes = [aval.size * wide_dtype(aval).itemsize for aval in self._outputs]
         results = jax.pure_callback(
             self._on_host,
             [jax.ShapeDtypeStruct((size,), np.uint8) for size in sizes],
             *(jnp.ravel(jnp.asarray(value)).view(np.uint8) for value in values),
         )
         pairs = zip(results, self._outputs, strict=True)
-        return [result.view(_wide(aval)).reshape(aval.shape) for result, aval in pairs]
+        return [
+            result.view(wide_dtype(aval)).reshape(aval.shape) for result, aval in pairs
+        ]
 
     def _on_host(self, *buffers: jax.Array) -> Vectors:
         pairs = zip(buffers, self._inputs, strict=True)
         arrays = [
-            np.array(b).view(_wide(aval)).reshape(aval.shape) for b, aval in pairs
+            np.array(b).view(wide_dtype(aval)).reshape(aval.shape) for b, aval in pairs
         ]
         results = [
             np.full(aval.shape, np.nan if is_inexact(aval) else 0)
@@ -60,10 +63,12 @@ class HostCall:
                     if self._takes_doubles is None:
                         self._takes_doubles = self._try_doubles(arrays)
                     results = self._run(arrays, doubles=self._takes_doubles)
-            except Exception:
+            except Exception as error:
+                if is_out_of_memory(error):
+                    raise
                 self._traits.has_raised = True
         typed = zip(results, self._outputs, strict=True)
-        return [np.array(y, _wide(a)).reshape(-1).view(np.uint8) for y, a in typed]
+        return [np.array(y, wide_dtype(a)).reshape(-1).view(np.uint8) for y, a in typed]
 
     def _run(self, arrays: Vectors, *, doubles: bool) -> Vectors:
         pairs = zip(arrays, self._inputs, strict=True)
@@ -77,7 +82,8 @@ class HostCall:
             n: aval.dtype for n, aval in enumerate(self._outputs) if is_inexact(aval)
         }
         eps = max(map(epsilon, floats.values()), default=tol.DOUBLE)
-        if eps == tol.DOUBLE or not any(map(is_inexact, self._inputs)):
+        inputs = [epsilon(aval.dtype) for aval in self._inputs if is_inexact(aval)]
+        if not (floats and inputs) or (eps := max(eps, *inputs)) == tol.DOUBLE:
             return False
         try:
             wide = self._run(arrays, doubles=True)
@@ -90,11 +96,9 @@ class HostCall:
             gains_digits = False
         if not gains_digits:
             self._traits.eps = max(self._traits.eps, eps)
+        elif eps > tol.SINGLE:  # Code for half precision computes in float32 at best.
+            self._traits.eps = max(self._traits.eps, tol.SINGLE)
         return gains_digits
-
-
-def _wide(aval: Aval) -> np.dtype:
-    return widest(aval.dtype) if is_inexact(aval) else np.dtype(aval.dtype)
 
 
 def _unknown_tangent(value: jax.Array) -> jax.Array | np.ndarray:

@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from chainrax._support.jax_internals import custom_rules, jaxprs
+from chainrax._support.jax_internals import custom_rules, jaxprs, kernels
 from chainrax._support.jax_internals.jaxprs import Aval, Equation, Jaxpr
 from chainrax._support.leaves import is_inexact
 from chainrax.check._numeric import tolerances as tol
 from chainrax.check._numeric.float64.callbacks import HostCall
-from chainrax.check._numeric.float64.traits import Changes, Traits
-from chainrax.check._vectors import epsilon, is_round, widest
+from chainrax.check._numeric.float64.traits import DRAWING, Changes, Traits
+from chainrax.check._vectors import epsilon, is_round, wide_dtype, widest
 
 Values = list[Any]
 
@@ -31,11 +31,11 @@ class Widener:
     Hand-written rules are left out, so autodiff of it is a second opinion.
     """
 
-    def __init__(self, jaxpr: Jaxpr) -> None:
-        self.traits, self._jaxpr = Traits(), jaxpr
+    def __init__(self, jaxpr: Jaxpr, *, opens_kernels: bool = True) -> None:
+        self.traits, self._jaxpr, self._opens_kernels = Traits(), jaxpr, opens_kernels
         self._x64 = jax.enable_x64.value
         self._changes: Changes | None = None
-        self._reads_bits = self._in_loop = False
+        self._reads_bits = self._in_loop = self._in_kernel = False
         self._made: dict[int, Any] = {}
 
     def __call__(self, inputs: Sequence[Any], changes: Changes | None = None) -> Values:
@@ -49,6 +49,9 @@ class Widener:
         return results
 
     def _constant(self, value: Any, aval: Aval) -> Any:
+        if isinstance(aval, jax.ref.AbstractRef):
+            # A copy, so that no evaluation changes the user's state or the next one's.
+            return jax.new_ref(value[...].astype(wide_dtype(aval)))
         if not is_inexact(aval):
             # With 64-bit types on, a bare integer would become an int64.
             return (
@@ -56,6 +59,10 @@ class Widener:
             )
         wide = np.asarray(value, aval.dtype).astype(widest(aval.dtype))
         changes, eps, factor = self._changes, epsilon(aval.dtype), 1.0
+        if self._in_kernel:  # It can capture nothing, and so no `Changes`.
+            if not is_round(wide, eps).all():
+                self.traits.kernel_eps = max(self.traits.kernel_eps, eps)
+            return wide
         if wide.size == 1 and wide.dtype.kind == "f" and np.isfinite(wide).all():
             scalars = self.traits.scalars
             place = scalars.setdefault(wide.item(), len(scalars))
@@ -74,10 +81,19 @@ class Widener:
             return self._run(body, *values)
         if name == "while":
             return self._bounded_loop(eqn, values)
+        if name == "scan" and not self._in_kernel and jaxprs.only_repeats(eqn):
+            return self._repeated(eqn, values)
+        if name in DRAWING and self._changes is not None and not self._in_kernel:
+            bits, kind = jax.random.key_data(values[0]), jax.random.key_impl(values[0])
+            values[0] = jax.random.wrap_key_data(bits ^ self._changes.salt, impl=kind)
         if jaxprs.is_control_flow(eqn):
             return jaxprs.rerun_control_flow(eqn, values, self._run)
+        if kernels.is_kernel(eqn) and self._opens_kernels:
+            return self._kernel(eqn, values)
         if name == "reduce_precision":
             return values
+        if name == "reciprocal":  # Pallas's own, which may be approximate.
+            return [1 / values[0]]
         if name in ("debug_callback", "debug_print"):
             return []
         if name == "pure_callback":
@@ -93,6 +109,13 @@ class Widener:
         except Exception:
             return self._as_given(eqn, values)
         return self._turn_vectors(eqn, self._widen_results(results))
+
+    def _kernel(self, eqn: Equation, values: Values) -> Values:
+        self.traits.is_stand_in |= kernels.is_compiled(eqn)
+        outer, self._in_kernel = self._in_kernel, True
+        results = kernels.rerun_kernel(eqn, values, self._run, wide_dtype)
+        self._in_kernel = outer
+        return results
 
     def _once(self, eqn: Equation, make: Callable[[], Any]) -> Any:
         """What is made for an equation lasts over all traces of this function."""
@@ -130,20 +153,25 @@ class Widener:
 
     def _reduction(self, body: Jaxpr, avals: Sequence[Aval]) -> Jaxpr:
         """The small function of a scatter or a reduction, which can capture nothing."""
-        types = [
-            jax.ShapeDtypeStruct(a.shape, widest(a.dtype) if is_inexact(a) else a.dtype)
-            for a in avals
-        ]
+        types = [jax.ShapeDtypeStruct(a.shape, wide_dtype(a)) for a in avals]
         return jaxprs.trace(lambda *inputs: Widener(body)(inputs), types)[0]
 
     def _as_given(self, eqn: Equation, values: Values) -> Values:
-        self.traits.opaque |= any(word in eqn.primitive.name for word in _FOREIGN)
+        is_foreign = any(word in eqn.primitive.name for word in _FOREIGN)
+        self.traits.opaque |= is_foreign
         pairs = zip(values, eqn.invars, strict=True)
         narrow = [x.astype(v.aval.dtype) if is_inexact(v.aval) else x for x, v in pairs]
         # Floats made of integers alone, as random draws are, lose nothing of the point.
-        moves = self._reads_bits or any(
-            is_inexact(var.aval) and not jaxprs.is_literal(var) for var in eqn.invars
-        )
+        floats = [
+            var.aval
+            for var in eqn.invars
+            if is_inexact(var.aval) and not jaxprs.is_literal(var)
+        ]
+        moves = self._reads_bits or bool(floats)
+        if is_foreign:  # Its inputs are rounded, however fine its results are.
+            self.traits.eps = max(
+                [self.traits.eps, *(epsilon(x.dtype) for x in floats)]
+            )
         return self._widen_results(jaxprs.bind(eqn, narrow), loses_digits=moves)
 
     def _widen_results(self, results: Values, *, loses_digits: bool = True) -> Values:
@@ -176,6 +204,18 @@ class Widener:
         self._in_loop = outer
         ended = turns < tol.MAX_TURNS
         return [jnp.where(ended, x, jnp.nan) if is_inexact(x) else x for x in results]
+
+    def _repeated(self, eqn: Equation, values: Values) -> Values:
+        """A loop such as `fori_loop`, which `Changes` may run several times over."""
+        self.traits.repeats = True
+        constants, start, _ = jaxprs.scan_operands(eqn, values)
+
+        def run(_: Any, state: Values) -> Values:
+            return jaxprs.rerun_control_flow(eqn, [*constants, *state], self._run)
+
+        if self._changes is None:
+            return run(0, start)
+        return lax.fori_loop(np.int32(0), self._changes.turns, run, start)
 
     def _turn_vectors(self, eqn: Equation, results: Values) -> Values:
         """Give the vectors of a complex decomposition the phases of `Changes`."""

@@ -1,32 +1,32 @@
-"""The assumptions under which a rule that disagrees could still be right.
+"""Trying each assumption on the faults that a comparison has found.
 
 Each is an experiment: the check is repeated in a world where the assumption holds. A
 fault that is still there afterwards stays a fault.
 """
 
 import dataclasses
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Collection
 
 import numpy as np
 
 from chainrax.check._numeric import tolerances as tol
+from chainrax.check._numeric.assumptions.experiment import Experiment
+from chainrax.check._numeric.assumptions.samplers import judge_by_mean
+from chainrax.check._numeric.assumptions.solvers import (
+    with_more_turns,
+    with_tight_solver,
+)
 from chainrax.check._numeric.derivatives import Setup, compare_leaves, widen
-from chainrax.check._numeric.float64.function import InFloat64
 from chainrax.check._problem import FloatLeaf
 from chainrax.check._report import Finding, number
 from chainrax.check._vectors import epsilon, joined
 from chainrax.rules import Symmetric
 
 _DOUBTFUL = ("mismatch", "surrogate", "nonlinear", "staircase")
-
-
-class Experiment(NamedTuple):
-    """A setup in which assumptions hold, the kind of the first, and words for all."""
-
-    setup: Setup
-    kind: str = ""
-    words: str = ""
+_FORGOTTEN = (
+    " The value hardly depends on this leaf, as a solver's result on its first guess. "
+    "If it is one, name it in fixed=."
+)
 
 
 def excuse(
@@ -45,7 +45,8 @@ def excuse(
         lambda setup: _along_symmetric(setup, set(doubted.values()) & set(symmetric)),
         _without_phases,
         _by_quantile,
-        _with_tight_solver,
+        with_tight_solver,
+        with_more_turns,
     ]
     experiments = [Experiment(setup)]
     for assume in assumptions:
@@ -61,15 +62,49 @@ def excuse(
             )
             for n, path in list(doubted.items()):
                 again = next((x for x in left if x.path == path), None)
-                if again is None:
+                if (
+                    again is None
+                    or again.kind == "resolution"
+                    or _has_faded(findings[n], again)
+                ):
                     findings[n] = _excused(findings[n], kind, words)
                     del doubted[n]
                 elif findings[n].kind == "staircase" and again.status == "fail":
                     findings[n] = again
+    is_gamma = any(x.kind == "sampler" for x in experiments)
+    for n in () if is_gamma else doubted:
+        findings[n] = judge_by_mean(setup, findings[n], rng)
+    for n in doubted:
+        if _is_forgotten_start(setup, findings[n]):
+            findings[n] = _excused(findings[n], "solver", _FORGOTTEN)
     return findings
 
 
+def _has_faded(before: Finding, after: Finding) -> bool:
+    """Whether the rule says zero, and the slope shrinks with a solver's tolerance."""
+    if before.actual != 0 or after.actual != 0 or not before.expected:
+        return False
+    return abs(after.expected or 0) < tol.VANISHING * abs(before.expected)
+
+
+def _is_forgotten_start(setup: Setup, finding: Finding) -> bool:
+    """Whether the rule says zero, and an iteration all but forgets the leaf.
+
+    That is so for a solver's first guess, even where the solver cannot be tightened.
+    """
+    traits = setup.function.traits
+    iterates = traits.opaque or traits.loops or traits.repeats
+    if not (iterates and finding.status == "fail" and finding.actual == 0):
+        return False
+    (leaf,) = (x for x in setup.problem.leaves if x.path == finding.path)
+    change = abs(finding.expected or np.inf) * (np.abs(leaf.values).max() or 1)
+    level = np.nan_to_num(np.abs(joined(setup.function.at_point)), posinf=0).max()
+    return bool(change < tol.FORGOTTEN * level)
+
+
 def _excused(finding: Finding, kind: str, words: str) -> Finding:
+    if finding.kind == "staircase" and kind == "solver":
+        return finding  # It says the same already, and more exactly.
     seen = "the rule is not quite linear."
     if finding.expected is not None and finding.actual is not None:
         seen = (
@@ -156,84 +191,3 @@ def _by_quantile(setup: Setup) -> Experiment | None:
         "The function draws by rejection, so the key does not fix the quantile of the "
         "draw. At a fixed quantile the rule is right. Pass fixed= for this leaf.",
     )
-
-
-def _with_tight_solver(setup: Setup) -> Experiment | None:
-    """Shrink the numbers at which loops stop, be they constants or arguments."""
-    sides, leaves = (setup.function, setup.rule), setup.problem.leaves
-    step_sizes = _step_tolerances(setup.function)
-    tolerances = [step_sizes | _thresholds(side, leaves) for side in sides]
-    if not any(tolerances):
-        return None
-    is_rounded = step_sizes and setup.function.traits.constants_eps > tol.DOUBLE
-    tightest = tol.TIGHTEST_STEP_NARROW if is_rounded else tol.TIGHTEST
-    for factor in tol.TIGHTENINGS:
-        factors = [
-            {c: min(max(factor, tightest / c), 1) for c in each} for each in tolerances
-        ]
-        # Both must stay at one point, so an argument counts only if both agree on it.
-        arguments = dict(factors[0].items() & factors[1].items())
-        function, rule = (
-            _scaled(side, leaves, constants, arguments)
-            for side, constants in zip(sides, factors, strict=True)
-        )
-        before, after = (
-            np.nan_to_num(joined([*a.at_point, *b.at_point]), posinf=np.pi, nan=np.inf)
-            for a, b in (sides, (function, rule))
-        )
-        if np.array_equal(np.isfinite(before), np.isfinite(after)):
-            break
-    else:
-        return None
-    left = tol.SOLVER_ERROR * factor * max(set.union(*tolerances))
-    usual = tol.default_rtol(max(epsilon(x.dtype) for x in leaves), loops=True)
-    rtol = max(min(left, tol.SOLVER_ERROR_LIMIT), usual, setup.options.rtol or 0)
-    problem = setup.problem.at(function.point)
-    options = setup.options._replace(rtol=rtol)
-    return Experiment(
-        setup._replace(problem=problem, function=function, rule=rule, options=options),
-        "solver",
-        "A solver stops at its tolerance, and with a tighter one the rule is right. "
-        "Tighten it, or pass rtol= to accept its error.",
-    )
-
-
-def _scaled(
-    side: InFloat64,
-    leaves: Sequence[FloatLeaf],
-    constants: Mapping[float, float],
-    arguments: Mapping[float, float],
-) -> InFloat64:
-    """The function with some of its scalars multiplied, each by the factor given."""
-    point = [
-        x.values * arguments.get(x.values.item(), 1) if x.shape == () else x.values
-        for x in leaves
-    ]
-    factors = np.array([constants.get(c, 1.0) for c in side.traits.scalars])
-    return side.changed(point, factors=factors)
-
-
-def _thresholds(side: InFloat64, leaves: Sequence[FloatLeaf]) -> set[float]:
-    """The small numbers that are only compared with: a nudge changes no result."""
-    arguments = [x.values.real.item() for x in leaves if x.shape == ()]
-    numbers = {*side.traits.scalars, *arguments}
-    small = [c for c in numbers if tol.TIGHTEST < c <= tol.LOOSEST]
-    if not (small and side.traits.operations & {"while", "scan"}):
-        return set()
-
-    def nudged(chosen: list[float]) -> np.ndarray:
-        factors = dict.fromkeys(chosen, 1 + tol.NUDGE)
-        return joined(_scaled(side, leaves, factors, factors).at_point)
-
-    unchanged = nudged([])
-    return {c for c in small if np.array_equal(nudged([c]), unchanged, equal_nan=True)}
-
-
-def _step_tolerances(function: InFloat64) -> set[float]:
-    """An integrator's tolerances also set its steps. They are small round decimals."""
-    return {
-        c
-        for c in (function.traits.scalars if function.traits.adapts_steps else ())
-        if tol.TIGHTEST < c <= tol.LOOSEST_STEP
-        and abs(float(f"{c:.1e}") / c - 1) <= tol.SINGLE
-    }

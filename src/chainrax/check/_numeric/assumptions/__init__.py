@@ -1,0 +1,1 @@
+"""The assumptions under which a rule that disagrees could still be right."""

@@ -1,0 +1,1 @@
+"""Measuring a function that insists on half precision, such as a compiled kernel."""
