@@ -187,6 +187,13 @@ class DeafToAConstant(Layer):
         return self.activation(x)
 
 
+class Forgetful(Layer):
+    inner: Layer
+
+    def __call__(self, x, key=None):
+        return self.inner(x)
+
+
 class Noise(Layer):
     def __call__(self, x, key=None):
         return x if key is None else x + jax.random.normal(key)
@@ -219,6 +226,7 @@ class Noise(Layer):
             lambda: Chain(Deaf(Dense(ONES, None, DROP)))(ONES, key=KEY),
             "holds a Dropout",
         ),
+        (lambda: Chain(Forgetful(DROP))(ONES, key=KEY), "never uses its key"),
         (lambda: Chain(Deaf(Noise()))(ONES, key=KEY), "holds a Noise but takes no key"),
         (
             lambda: Dense(ONES[:, None], None, lambda x: DROP(x))(ONES, key=KEY),

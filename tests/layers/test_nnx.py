@@ -289,9 +289,10 @@ def test_a_residual_holds_a_foreign_module_through_any_map():
 def test_foreign_layers_and_freezing(tmp_path):
     path = tmp_path / "model.msgpack"
     saved, fresh = (nnx.Linear(2, 2, rngs=nnx.Rngs(seed)) for seed in (0, 1))
-    save(path, Chain(saved))
-    loaded = load(path, Chain(freeze(fresh)))
-    np.testing.assert_array_equal(loaded(jnp.ones(2)), saved(jnp.ones(2)))
+    for hold in Chain, Residual:
+        save(path, model := hold(nnx.Sequential(saved, jnp.sin)))
+        loaded = load(path, hold(freeze(nnx.Sequential(fresh, jnp.sin))))
+        np.testing.assert_array_equal(loaded(jnp.ones(2)), model(jnp.ones(2)))
 
 
 def test_an_nnx_module_of_the_first_release_opens_and_pickles_by_public_names():

@@ -230,6 +230,30 @@ def test_the_part_that_differs_is_named(name, round_trip):
         round_trip(*map(behind_weights, pair))
 
 
+@jax.tree_util.register_pytree_node_class
+@dataclasses.dataclass
+class Node:
+    weight: object
+    mode: str
+
+    def tree_flatten(self):
+        return (self.weight,), self.mode
+
+    @classmethod
+    def tree_unflatten(cls, mode, leaves):
+        return cls(*leaves, mode)
+
+
+def test_the_static_data_of_any_pytree_is_compared(round_trip):
+    assert round_trip(Node(2.0, "max"), Node(1.0, "max")).weight == 2
+    with pytest.raises(ValueError, match="is 'max' in the file, but 'mean'"):
+        round_trip(Node(2.0, "max"), Node(1.0, "mean"))
+
+
+def test_a_model_needs_no_leaves(round_trip):
+    assert round_trip(Chain(Shift(X)), Chain(Shift(0 * X)))(0).tolist() == X.tolist()
+
+
 def test_a_key_of_another_generator_is_refused(round_trip):
     with pytest.raises(ValueError, match=r"model\.dtype is 'key<rbg>'"):
         round_trip(*(jax.random.key(0, impl=impl) for impl in ("rbg", "unsafe_rbg")))

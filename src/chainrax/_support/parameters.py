@@ -13,6 +13,11 @@ from chainrax._support.leaves import is_array, is_differentiable
 
 Keys = tuple[Any, ...]
 
+_STATE_CLASSES = (
+    ("flax.nnx", "Variable"),
+    ("equinox.nn", "State"),
+    ("equinox.nn", "StateIndex"),
+)
 _STATE_NAMES = ("batch_stats", "opt_state")
 # Common words, which mean state only beside the "params" of Flax Linen.
 _LINEN_STATE_NAMES = ("cache", "intermediates", "perturbations")
@@ -38,6 +43,14 @@ def is_state(node: object) -> bool:
     if is_variable(node):
         return not is_instance(node, "flax.nnx", "Param")
     return is_instance(node, "equinox.nn", "State", "StateIndex")
+
+
+def state_classes() -> tuple[type, ...]:
+    """The classes that `is_state` may accept, for a quick first look at many nodes."""
+    found = [
+        getattr(sys.modules.get(home), name, None) for home, name in _STATE_CLASSES
+    ]
+    return tuple(filter(None, found))
 
 
 def is_frozen(node: object) -> bool:

@@ -57,11 +57,11 @@ def save(path: str | os.PathLike[str], model: PyTree) -> None:
     for name, spline in _splines(model).items():
         stored |= {name + suffix: axis for suffix, axis in spline._axes().items()}
     leaves = {name: arrays.to_host(name, leaf) for name, leaf in stored.items()}
-    if not leaves:
+    notes, held = constants.record(model)
+    if not leaves and not held:
         raise TypeError(
             f"save: expected a pytree of arrays, but got {describe(model)} with none."
         )
-    notes, held = constants.record(model)
     notes |= {
         "names": _names(bare, by_path),
         "weak": [name for name, leaf in stored.items() if arrays.is_weak(leaf)],

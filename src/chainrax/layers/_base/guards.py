@@ -1,7 +1,6 @@
 """Refusing what JAX would lose when it takes a model apart: state, and ties."""
 
 import contextlib
-import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple, NoReturn
 
@@ -9,7 +8,13 @@ import jax
 
 from chainrax._support.jax_internals.traces import is_argument, is_tracer
 from chainrax._support.leaves import PyTree, is_array, is_inexact
-from chainrax._support.parameters import is_frozen, is_instance, is_state, is_variable
+from chainrax._support.parameters import (
+    is_frozen,
+    is_instance,
+    is_state,
+    is_variable,
+    state_classes,
+)
 from chainrax.layers._base.nodes import children
 
 # The attributes that NNX's `eval()` turns on and its `train()` turns off.
@@ -30,9 +35,9 @@ class _State(NamedTuple):
 
 def _find_state(layer: PyTree) -> list[_State]:
     # Every call of a layer comes here, and hardly any has state.
-    if "flax.nnx" not in sys.modules and "equinox" not in sys.modules:
-        return []
-    if not any(map(is_state, jax.tree.leaves(layer, is_state))):
+    boxes = state_classes()
+    found = jax.tree.leaves(layer, lambda node: isinstance(node, boxes))
+    if not any(isinstance(node, boxes) and is_state(node) for node in found):
         return []
     return list(_states(_State("", layer, False, None)))
 
@@ -127,7 +132,7 @@ def stateful_error(where: str, module: object, state: str) -> TypeError:
 
 def refuse_ties(parts: dict[str, PyTree], owner: str) -> None:
     """Refuse a layer or an NNX variable that stands twice among some named parts."""
-    leaves = jax.tree.leaves(parts)
+    leaves = jax.tree_util.tree_leaves([*parts.values()])
     # JAX comes here whenever it rebuilds a layer. A tie shows as a repeated leaf.
     if len(set(map(id, leaves))) == len(leaves):
         return

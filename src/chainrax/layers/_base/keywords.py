@@ -1,8 +1,10 @@
 """Handing a random key, and keywords such as `mask`, to the layers that take them."""
 
 import contextlib
+import dis
 import functools
 import inspect
+import types
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -69,6 +71,8 @@ def keywords_for(
         return taken
     parameters = _parameters(called)
     if "key" in parameters:
+        if key is not None and _ignores_key(called):
+            _refuse_unused_key(called)
         is_needed = parameters["key"].default is inspect.Parameter.empty
         return taken | {"key": key} if key is not None or is_needed else taken
     if key is None or (inner := _find(called, "key", _is_random)) is None:
@@ -84,6 +88,28 @@ def _deaf_error(layer: object, inner: object, name: str, result: str) -> TypeErr
         f"{name_of(layer)}{place} holds a {type(inner).__name__} but takes no {name}, "
         f"so {result}. Give it a parameter `{name}=None`, and pass the {name} on."
     )
+
+
+def _ignores_key(layer: object) -> bool:
+    if not getattr(type(layer), "_is_users", False):
+        return False
+    code = getattr(inspect.unwrap(type(layer).__call__), "__code__", None)
+    return code is not None and not _mentions(code, "key")
+
+
+@functools.lru_cache(maxsize=1024)
+def _mentions(code: types.CodeType, name: str) -> bool:
+    # From Python 3.13 on, one instruction may load two variables.
+    operands = [step.argval for step in dis.get_instructions(code)]
+    return any(x == name or (type(x) is tuple and name in x) for x in operands)
+
+
+def _refuse_unused_key(layer: object) -> None:
+    if inner := _find(layer, "key", lambda x: x is not layer and _is_random(x)):
+        raise TypeError(
+            f"{locate(layer)} holds a {type(inner).__name__} but never uses its key, "
+            "so nothing would be drawn. Pass it on, or say so with `del key`."
+        )
 
 
 def _called(layer: Any) -> Any:

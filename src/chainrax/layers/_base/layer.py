@@ -23,6 +23,7 @@ from chainrax.layers._constants.hashable import as_static
 from chainrax.layers._constants.static_function import unwrap
 from chainrax.layers._constants.watched import watch
 
+_SCALARS = {type(None), bool, int, float, str}
 _JITTED = type(jax.jit(abs))
 
 
@@ -104,14 +105,14 @@ class Layer(struct.PyTreeNode, eq=False, repr=False):
         kind = type(self)
         for name in _field_names(cast(Any, kind))[0]:
             value = getattr(self, name)
-            if value is None or isinstance(value, str | int | float):
+            # JAX comes here whenever it rebuilds a layer, as after each training step.
+            items = value if type(value) is tuple else (value,)
+            if _SCALARS.issuperset(map(type, items)):
                 continue
             hashable = as_static(value, f"{kind.__name__}.{name}")
             if hashable is not value:
                 object.__setattr__(self, name, hashable)
-            if not callable(hashable) and (
-                self._is_users or type(hashable) is not tuple
-            ):
+            if not callable(hashable):
                 watch(kind, name, hashable)
 
     def _call_holding_state(

@@ -14,6 +14,7 @@ import numpy as np
 from chainrax._support.jax_internals.traces import is_tracer
 from chainrax._support.leaves import Leaf, PyTree, is_inexact
 from chainrax._support.messages import name_of
+from chainrax.layers._base.nodes import is_leaf
 from chainrax.layers._constants.captures import function_name, is_importable, is_library
 from chainrax.layers._constants.substitution import substituted
 from chainrax.layers._files.arrays import is_weak, restore, stored_type, to_host
@@ -21,6 +22,7 @@ from chainrax.layers._files.code import digest, read_code
 from chainrax.layers._files.file_format import Reader
 from chainrax.layers._files.parts import Part, find_parts, is_own_code, own_methods
 from chainrax.layers._files.probe import Probe, first_probe, is_harmless, probe
+from chainrax.layers._frozen import without_frozen
 
 
 class Code(NamedTuple):
@@ -55,7 +57,7 @@ def record(model: PyTree) -> tuple[dict[str, object], dict[str, np.ndarray]]:
             probes.extend([found] if found else [])
         return probe_of[id(part.value)]
 
-    for path, part in find_parts(model, "model").items():
+    for path, part in find_parts(without_frozen(model), "model").items():
         kind, value = part.kind, part.value
         if kind == "array":
             array = to_host(path, value)
@@ -73,8 +75,7 @@ def _parts_if_callable(value: Any) -> list[Part] | None:
     if not callable(value) or isinstance(value, type):
         return None
     # A layer with weights is not worth its cost, and a library's is known by its name.
-    is_node = not jax.tree_util.all_leaves([value])
-    if is_node and (is_library(type(value)) or jax.tree.leaves(value)):
+    if not is_leaf(value) and (is_library(type(value)) or jax.tree.leaves(value)):
         return None
     parts = list(find_parts(value, "", with_leaves=True).values())
     return parts if is_harmless(parts) else None
@@ -136,7 +137,7 @@ class _Comparison:
         self._same_values: set[str] = set()
         self._rewritten: set[str] = set()
         self._symptoms: list[str] = []
-        causes = list(self._causes(find_parts(like, "model")))
+        causes = list(self._causes(find_parts(without_frozen(like), "model")))
         self.differences = causes + self._symptoms
 
     def _causes(self, parts: dict[str, Part]) -> Iterator[str]:

@@ -15,6 +15,7 @@ import enum
 import fractions
 import functools
 import inspect
+import os
 import re
 import sys
 import types
@@ -27,13 +28,14 @@ from flax.core import FrozenDict
 
 from chainrax._support.leaves import PyTree, TreeDef, is_array
 from chainrax._support.parameters import (
-    is_frozen,
     is_instance,
     is_interpolant,
     is_variable,
+    key_name,
 )
 from chainrax.layers._base.entries import Static
 from chainrax.layers._base.layer import Layer
+from chainrax.layers._base.nodes import is_leaf
 from chainrax.layers._constants.captures import (
     is_function,
     is_importable,
@@ -157,8 +159,6 @@ class _Walk:
         self._seen: dict[int, object] = {}
 
     def visit(self, value: Any, place: _Place) -> None:
-        while is_frozen(value):
-            value = value.layer
         if isinstance(value, Static):
             value, place = value.value, place._replace(is_leaf=False)
         value = unwrap(value)
@@ -214,14 +214,16 @@ class _Walk:
         return items if isinstance(value, _SEQUENCES) else sorted(items, key=repr)
 
     def _open(self, value: Any, place: _Place) -> None:
-        if isinstance(value, dict | FrozenDict | types.MappingProxyType):
+        is_node = not is_leaf(value)
+        is_table = isinstance(value, Mapping) and not (is_node or value is os.environ)
+        if is_table or isinstance(value, dict | FrozenDict):
             self._open_dict(value, place)
         elif type(value) in _SEQUENCES:
             if place.in_model or not place.is_leaf:
                 self._add("length", len(value), place)
             for index, item in enumerate(value):
                 self.visit(item, place.at(f"[{index}]"))
-        elif not jax.tree_util.all_leaves([value]):
+        elif is_node:
             self._open_node(value, place)
         elif is_function(value) or inspect.isroutine(value):
             self._open_function(value, place)
@@ -266,7 +268,7 @@ class _Walk:
         if not is_variable(node) and (is_model or not is_library(type(node))):
             self._add("object", node, place)
             self._visit_methods(type(node), place)
-            names = {getattr(keys[0], "name", None) for keys, _ in children}
+            names = {str(getattr(k[0], "idx", key_name(k[0]))) for k, _ in children}
             _, aux = cast(TreeDef, treedef).node_data()
             for name, value in _static_fields(node, names, aux):
                 if not _is_incidental(name):
@@ -287,7 +289,10 @@ class _Walk:
         kind = value if is_scope else type(value)
         found = dict(vars(value)) if is_scope else attributes(value)
         is_linen = is_instance(value, "flax.linen", "Module")
-        is_record = is_linen or (callable(value) and dataclasses.is_dataclass(value))
+        # The code of an installed package is not read, so any field may count.
+        is_installed = is_library(kind) and package_of(kind) not in FRAMEWORKS
+        has_fields = dataclasses.is_dataclass(value) and not is_scope
+        is_record = has_fields and (callable(value) or is_installed)
         if is_record:
             names = {field.name for field in dataclasses.fields(value)}
             names -= {"name", "parent"} if is_linen else set()
@@ -357,7 +362,7 @@ def _is_dtype(value: object) -> bool:
 
 
 def _static_fields(
-    node: Any, children: set[str | None], aux: object
+    node: Any, children: set[str], aux: object
 ) -> Iterator[tuple[str, object]]:
     """What a node keeps in the tree's structure, by name where that can be had."""
     if isinstance(node, Layer):
@@ -366,10 +371,11 @@ def _static_fields(
         yield from node._without_axes()._options().items()
     elif isinstance(node, functools.partial):
         yield "func", getattr(node.func, "fun", node.func)  # JAX wraps a plain partial.
-    elif aux is node or dataclasses.is_dataclass(node):
-        fields = getattr(node, "__dataclass_fields__", None) or attributes(node)
+    elif aux is node or is_instance(node, "flax.nnx", "Pytree"):
+        yield from ((n, x) for n, x in attributes(node).items() if n not in children)
+    elif (fields := getattr(node, "__dataclass_fields__", {})) and children <= {
+        *fields
+    }:
         yield from ((n, getattr(node, n, None)) for n in fields if n not in children)
-    elif is_instance(node, "flax.nnx", "Pytree"):
-        yield from ((n, x) for n, x in vars(node).items() if n not in children)
     elif not isinstance(node, tuple) and not is_library(type(node)):
         yield "static", aux
