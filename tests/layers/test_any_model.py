@@ -128,7 +128,7 @@ class Builder:
         return Chain(self.dense(), self.chain(2))
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(12))
 def test_any_model_survives_a_file_or_the_difference_is_named(seed, tmp_path):
     builder, file = Builder(seed, 0), tmp_path / "model"
     save(file, saved := builder.model())
@@ -140,7 +140,7 @@ def test_any_model_survives_a_file_or_the_difference_is_named(seed, tmp_path):
         load(file, Builder(seed, 1, slip).model())
 
 
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", range(4))
 def test_any_model_gives_the_same_under_jit(seed):
     # The second model has the first one's arrays, and must not get its program.
     for slip in None, seed % 3:

@@ -53,7 +53,7 @@ def test_our_layers_in_nnx():
 
     losses = [step(model, optimizer) for _ in range(40)]
     assert losses[-1] < 0.8 * losses[0]
-    assert model.ours.layer[0].bias.all()
+    assert np.all(model.ours.layer[0].bias != ours()[0].bias)
 
 
 def test_nnx_holds_a_frozen_layer_still_under_weight_decay():
@@ -61,7 +61,8 @@ def test_nnx_holds_a_frozen_layer_still_under_weight_decay():
     model = to_nnx(Chain(freeze(ours()), freeze(linear), ours(), copy.deepcopy(linear)))
     before = jax.tree.leaves(model.layer)
     optimizer = nnx.Optimizer(model, optax.adamw(0.1, weight_decay=1), wrt=nnx.Param)
-    optimizer.update(model, nnx.grad(lambda m: m(X).sum())(model))
+    gradient = nnx.grad(lambda m: m(X).sum())
+    nnx.jit(lambda m, o: o.update(m, gradient(m)))(model, optimizer)
     moved = [
         (a != b).any()
         for a, b in zip(before, jax.tree.leaves(model.layer), strict=True)

@@ -13,21 +13,22 @@ from chainrax.layers import (
     astype,
     freeze,
 )
-from tests.layers.models import KEY, X, build
+from tests.layers.models import KEY, X, build, dense
 
 
 @pytest.mark.parametrize("dtype", [np.float64, np.int32, np.float16])
 def test_data_takes_the_models_precision(dtype, x64):
-    value, gradient = jax.value_and_grad(lambda m: m(X.astype(dtype)).sum())(build())
+    both = jax.value_and_grad(lambda m: m(X.astype(dtype)).sum())
+    value, gradient = jax.eval_shape(both, build())
     assert {x.dtype.name for x in jax.tree.leaves((value, gradient))} == {"float32"}
-    assert astype(build(), jnp.float64)(X).dtype == jnp.float64
+    assert jax.eval_shape(astype(build(), jnp.float64), X).dtype == jnp.float64
 
 
 def test_astype_converts_parameters_only(standard_promotion):
     spline = interp.interpolate(jnp.arange(64.0), interp.BSpline(1))
-    spline, dense = spline.scale(origin=2021.4, spacing=0.1), Dense(jnp.ones((1, 1)))
-    state = {"batch_stats": jnp.ones(1), "moments": optax.adam(0.1).init(dense)}
-    half = astype((Chain(spline), freeze(dense), state), jnp.bfloat16)
+    spline, layer = spline.scale(origin=2021.4, spacing=0.1), Dense(jnp.ones((1, 1)))
+    state = {"batch_stats": jnp.ones(1), "moments": optax.adam(0.1).init(layer)}
+    half = astype((Chain(spline), freeze(layer), state), jnp.bfloat16)
     assert half[0](jnp.float32(2024.4)) == pytest.approx(30, abs=0.3)
     assert half[0][0].coefficients.dtype == half[1].weight.dtype == jnp.bfloat16
     chex.assert_trees_all_equal_dtypes(half[2], state)
@@ -49,16 +50,15 @@ stock.defvjp(lambda x: (x, None), lambda _, dy: (dy.astype(jnp.float64),))
     ],
 )
 def test_a_strict_chain_names_the_layer(entry, x, message, x64):
-    model = Chain(Dense.init(3, 2, key=KEY), entry, strict=True)
+    model = Chain(dense(3, 2), entry, strict=True)
     with pytest.raises(TypeError, match=message):
         jax.grad(lambda m: m(x).sum())(model)
 
 
 def test_a_strict_chain_changes_no_derivative():
     def hessian(strict):
-        return jax.hessian(lambda x: Chain(build(), jnp.tanh, strict=strict)(x).sum())(
-            X[0]
-        )
+        model = Chain(build(), jnp.tanh, strict=strict)
+        return jax.jit(jax.hessian(lambda x: model(x).sum()))(X[0])
 
     np.testing.assert_allclose(hessian(True), hessian(False), rtol=1e-5)
 

@@ -1,3 +1,4 @@
+import pickle
 import tracemalloc
 
 import chex
@@ -143,6 +144,14 @@ def test_a_warp_of_ones_own():
     assert jax.tree.structure(build()) == jax.tree.structure(build())
 
 
+def test_an_older_pickle_keeps_its_fill_along_a_periodic_boundary():
+    layer = SpatialTransformer(jnp.sin, boundary="periodic")
+    assert pickle.loads(pickle.dumps(layer)).extrapolate is None
+    old = object.__new__(SpatialTransformer)
+    old.__setstate__(vars(layer) | {"extrapolate": "fill"})
+    assert old.extrapolate == "fill"
+
+
 def test_the_units_and_order_of_a_displacement():
     layer = fixed(np.float32([[0, 0, 0.5, 0, 0, 1 / 3]] * 2), degree=1)
     field, moved = jax.jit(lambda x: (layer.displacement(x), layer(x)))(IMAGES)
@@ -182,13 +191,20 @@ def test_bad_input_is_explained(action, message):
         action()
 
 
-@pytest.mark.parametrize("how", ["auto", "explicit", "shard_map"])
-def test_a_sharded_step_gives_the_single_device_result(how):
-    def loss(model, x):
-        return (model(x) ** 2).mean()
+def loss(model, x):
+    return (model(x) ** 2).mean()
 
-    model, x = make_model(jax.random.key(0)), RNG.random((8, 28, 28, 1), np.float32)
-    expected = jax.jit(jax.grad(loss))(model, x)
+
+@pytest.fixture(scope="module")
+def single_device_step():
+    model = jax.jit(make_model)(jax.random.key(0))
+    x = RNG.random((8, 28, 28, 1), np.float32)
+    return model, x, jax.jit(jax.grad(loss))(model, x)
+
+
+@pytest.mark.parametrize("how", ["auto", "explicit", "shard_map"])
+def test_a_sharded_step_gives_the_single_device_result(how, single_device_step):
+    model, x, expected = single_device_step
     axis_type = AxisType.Explicit if how == "explicit" else AxisType.Auto
     mesh = jax.make_mesh((4,), ("data",), (axis_type,), devices=jax.devices("cpu"))
     sharded = loss

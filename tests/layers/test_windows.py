@@ -6,8 +6,14 @@ import pytest
 from jax import lax
 
 from chainrax.layers import Conv, MaxPool, MeanPool
+from tests.layers.models import KEY, normal
 
-KEY = jax.random.key(0)
+
+def conv(kernel, n_in, n_out, **options):
+    def weight_init(key, shape, dtype):
+        return normal(*shape) / np.sqrt(np.prod(shape[:-1]), dtype=dtype)
+
+    return Conv.init(kernel, n_in, n_out, key=KEY, weight_init=weight_init, **options)
 
 
 def derivatives(f, *args):
@@ -36,8 +42,8 @@ def derivatives(f, *args):
 )
 def test_conv_against_lax(kernel, n_in, options):
     rank = len(kernel)
-    layer = Conv.init(kernel, n_in, 6, key=KEY, use_bias=False, **options)
-    x = jax.random.normal(KEY, (2, *[7] * rank, n_in))
+    layer = conv(kernel, n_in, 6, use_bias=False, **options)
+    x = normal(2, *[7] * rank, n_in)
 
     def reference(weight, x):
         padding = (
@@ -60,8 +66,12 @@ def test_conv_against_lax(kernel, n_in, options):
     chex.assert_trees_all_close(
         ours, derivatives(reference, layer.weight, x), atol=2e-3, rtol=1e-3
     )
-    np.testing.assert_allclose(layer(x[0]), layer(x[None])[0, 0], atol=1e-5)
-    assert jax.grad(lambda m: m(x[:0]).sum())(layer).weight.sum() == 0
+    of_nothing = jax.grad(lambda m: m(x[:0]).sum())
+    one, many, gradient = jax.jit(lambda m: (m(x[0]), m(x[None])[0, 0], of_nothing(m)))(
+        layer
+    )
+    np.testing.assert_allclose(one, many, atol=1e-5)
+    assert not np.any(np.array(gradient.weight))
 
 
 @pytest.mark.parametrize(
@@ -76,7 +86,7 @@ def test_conv_against_lax(kernel, n_in, options):
 )
 def test_pooling_against_lax(window, stride, padding):
     # Rounded, so that ties are common.
-    x = jnp.round(2 * jax.random.normal(KEY, (2, *[7] * len(window), 3)))
+    x = np.round(2 * normal(2, *[7] * len(window), 3))
 
     def reduce(x, start, operation):
         return lax.reduce_window(
@@ -89,11 +99,16 @@ def test_pooling_against_lax(window, stride, padding):
         derivatives(lambda x: reduce(x, -np.inf, lax.max), x),
         atol=1e-4,
     )
-    mean = reduce(x, 0.0, lax.add) / reduce(jnp.ones_like(x), 0.0, lax.add)
-    np.testing.assert_allclose(
-        MeanPool(window, stride=stride, padding=padding)(x), mean, rtol=1e-6
-    )
-    np.testing.assert_array_equal(largest(x.astype(int)), largest(x))
+
+    @jax.jit
+    def others(x):
+        mean = reduce(x, 0.0, lax.add) / reduce(jnp.ones_like(x), 0.0, lax.add)
+        pooled = MeanPool(window, stride=stride, padding=padding)(x)
+        return (pooled, mean), (largest(x.astype(int)), largest(x))
+
+    means, maxima = others(x)
+    np.testing.assert_allclose(*means, rtol=1e-6)
+    np.testing.assert_array_equal(*maxima)
 
 
 @pytest.mark.parametrize(
@@ -123,17 +138,17 @@ def test_bad_input_is_explained(action, message):
 @pytest.mark.parametrize(
     ("layer", "shape"),
     [
-        (Conv.init((3, 3), 3, 4, padding="same", key=KEY), (4, 5, 5, 3)),
-        (Conv.init((2, 2, 2), 2, 4, stride=2, key=KEY), (4, 4, 4, 4, 2)),
-        (Conv.init((3,), 6, 2, key=KEY), (4, 2, 5, 6)),
-        (Conv.init((3, 3), 8, 8, groups=2, key=KEY), (4, 5, 5, 8)),
+        (conv((3, 3), 3, 4, padding="same"), (4, 5, 5, 3)),
+        (conv((2, 2, 2), 2, 4, stride=2), (4, 4, 4, 4, 2)),
+        (conv((3,), 6, 2), (4, 2, 5, 6)),
+        (conv((3, 3), 8, 8, groups=2), (4, 5, 5, 8)),
         (MaxPool((3, 3), stride=2), (4, 5, 5, 3)),
         (MeanPool((2, 2), padding="same"), (4, 5, 5, 3)),
     ],
 )
 def test_a_batch_on_an_explicit_mesh(layer, shape):
     gradient = jax.jit(jax.grad(lambda m, x: jnp.sin(m(x)).sum(), (0, 1)))
-    x = jax.random.normal(KEY, shape)
+    x = normal(*shape)
     expected = gradient(layer, x)
     with jax.set_mesh(jax.make_mesh((4,), ("data",), devices=jax.devices("cpu"))):
         actual = gradient(layer, jax.device_put(x, jax.P("data")))

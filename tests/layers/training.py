@@ -7,16 +7,15 @@ import optax
 
 from chainrax.layers import (
     Chain,
-    Dense,
 )
 from chainrax.regularizers import l2
-from tests.layers.models import KEY
+from tests.layers.models import dense
 
 X = np.random.default_rng(0).standard_normal((16, 3), np.float32)
 
 
 def ours():
-    return Chain(Dense.init(3, 3, jnp.tanh, key=KEY), lambda x: 2 * x)
+    return Chain(dense(3, 3, jnp.tanh), lambda x: 2 * x)
 
 
 def fit(prediction, model):
@@ -32,12 +31,18 @@ def assert_trains(params, loss, optimizer=None):
         updates, state = optimizer.update(
             gradient, state, params, value=value, grad=gradient, value_fn=loss
         )
-        return optax.apply_updates(params, updates), state
+        return optax.apply_updates(params, updates), state, value
 
-    trained, state = params, optimizer.init(params)
-    for _ in range(40):
-        trained, state = step(trained, state)
-    assert loss(trained) < 0.8 * loss(params)
+    trained, state = params, jax.jit(optimizer.init)(params)
+    losses = []
+    for _ in range(41):
+        trained, state, value = step(trained, state)
+        losses.append(value)
+    assert float(losses[-1]) < 0.8 * float(losses[0])
     assert all(
-        jax.tree.leaves(jax.tree.map(lambda a, b: (a != b).any(), params, trained))
+        jax.tree.leaves(
+            jax.tree.map(
+                lambda a, b: np.any(np.array(a) != np.array(b)), params, trained
+            )
+        )
     )

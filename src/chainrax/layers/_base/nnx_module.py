@@ -27,12 +27,10 @@ class NnxLayer(nnx.Module):
     def __init__(self, layer: Any) -> None:
         def box(node: PyTree) -> PyTree:
             if is_frozen(node):
-                return jax.tree.map(nnx.Variable, node, is_leaf=is_variable)
+                return jax.tree.map(_held, node, is_leaf=is_variable)
             is_param = isinstance(node, nnx.Param) or is_differentiable(node)
             return nnx.Param(node) if is_param else nnx.Variable(node)
 
-        # The box goes around a variable of the layer's own, since NNX trains by the
-        # outermost one.
         self.boxed = nnx.data(
             jax.tree.map(box, layer, is_leaf=lambda x: is_frozen(x) or is_variable(x))
         )
@@ -40,15 +38,28 @@ class NnxLayer(nnx.Module):
     @property
     def layer(self) -> Any:
         """The layer, with the current parameters."""
-        return jax.tree.map(
-            lambda box: box.get_value(), self.boxed, is_leaf=is_variable
-        )
+        return jax.tree.map(_unboxed, self.boxed, is_leaf=is_variable)
 
     def _inner_layers(self) -> tuple[PyTree]:
         return (self.layer,)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.layer(*args, **kwargs)
+
+
+def _held(node: PyTree) -> nnx.Variable[Any]:
+    """NNX would find a `Param` inside another box, so only its description goes in."""
+    if not is_variable(node):
+        return nnx.Variable(node)
+    was = type(node), tuple(node.get_metadata().items())
+    return nnx.Variable(node.get_value(), was=was)
+
+
+def _unboxed(box: nnx.Variable[Any]) -> PyTree:
+    if "was" not in box.get_metadata():
+        return box.get_value()
+    kind, metadata = box.get_metadata("was")
+    return kind(box.get_value(), **dict(metadata))
 
 
 publish_private("chainrax.layers", NnxLayer)
