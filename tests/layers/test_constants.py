@@ -248,17 +248,23 @@ def test_a_rebuilt_model_sees_other_changed_objects(kind, hold):
         assert run(Chain(hold(knobs))) == knobs.gain
 
 
-def test_a_changed_constant_that_can_have_no_alias_is_refused():
-    run, knobs = (
-        jax.jit(lambda layer: layer(1.0)),
-        type("S", (), {"__slots__": "gain"})(),
-    )
+class SlottedKnobs:
+    __slots__ = ("gain",)
+
+
+@dataclasses.dataclass
+class KnobsWithAnArray:
+    table: object = dataclasses.field(default_factory=lambda: np.ones(2))
+    gain: float = 1.0
+
+
+@pytest.mark.parametrize("kind", [SlottedKnobs, KnobsWithAnArray])
+def test_a_changed_constant_that_can_have_no_alias_is_refused(kind):
+    run, knobs = jax.jit(lambda layer: layer(1.0)), kind()
     knobs.gain = 2.0
     assert run(Gain(knobs)) == 2
     knobs.gain = 3.0
-    with pytest.raises(
-        ValueError, match=r"Gain\.settings is a constant, but its S has"
-    ):
+    with pytest.raises(ValueError, match=r"Gain\.settings is a constant, but its"):
         run(Gain(knobs))
 
 

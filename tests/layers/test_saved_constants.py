@@ -336,11 +336,38 @@ def test_training_resumes_with_another_learning_rate(round_trip):
     assert round_trip(build(2), build(1)).params["w"].max() == 2
 
 
+def announced(function):
+    @functools.wraps(function)
+    def call(*args):
+        print("called")
+        return function(*args)
+
+    return call
+
+
+class Announced(Layer):
+    @announced
+    def __call__(self, x):
+        return x
+
+
+class Announcer:
+    def __init__(self, function):
+        functools.update_wrapper(self, function)
+
+    def __call__(self, x):
+        print("called")
+        return self.__wrapped__(x)
+
+
 def test_a_function_with_an_effect_is_never_called(round_trip, capsys):
     seen, counter, generator = [], Counting(0), np.random.default_rng(0)
     model = behind_weights(
         logs_to(seen),
         counter,
+        Announced(),
+        Announcer(softplus),
+        jax.checkpoint(announced(softplus)),
         lambda x: print(x),
         lambda x: jax.debug.print("{}", x),
         lambda x: x + generator.normal(),

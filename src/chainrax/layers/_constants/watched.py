@@ -13,6 +13,7 @@ from typing import Any
 
 from flax.core import FrozenDict
 
+from chainrax._support.leaves import is_array
 from chainrax.layers._constants.captures import is_users_object
 from chainrax.layers._constants.fingerprint import (
     Snapshot,
@@ -46,7 +47,12 @@ def plain_objects(value: object) -> Iterator[object]:
     elif type(value).__eq__ is object.__eq__:
         yield value
     else:
-        yield from plain_objects(dataclass_fields(value) or attributes(value))
+        fields = dataclass_fields(value) or attributes(value)
+        # With an array in it, its `==` fails, so the layer could not take a copy.
+        if type(value).__hash__ is None and any(map(is_array, fields.values())):
+            yield value
+        else:
+            yield from plain_objects(fields)
 
 
 def refreshed(value: object, where: str) -> Any:
@@ -58,7 +64,8 @@ def refreshed(value: object, where: str) -> Any:
 
 def _current(value: object, where: str) -> object:
     kind, state = type(value), state_of(value)
-    if not has_only_a_dict(kind) or hasattr(kind, "__del__"):
+    is_plain = has_only_a_dict(kind) and kind.__eq__ is object.__eq__
+    if not is_plain or hasattr(kind, "__del__"):
         if _first_states.setdefault(id(value), (value, state))[1] != state:
             raise ValueError(
                 f"{where} is a constant, but its {kind.__name__} has been changed, "

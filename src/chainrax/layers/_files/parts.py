@@ -67,7 +67,7 @@ _NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
 _SEQUENCES = (tuple, list, collections.deque)
 # What matters only while a model is made, and the libraries' own records.
 _is_incidental = re.compile(
-    r"(.*_)?init(ializer|_fn)?|param_dtype|(_pytree|_object)?__.*|_parent_ref"
+    r"(.*_)?init(ializer|_fn)?|param_dtype|(_pytree|_object)__.*|__(?!wrapped).*|_parent_ref"
 ).fullmatch
 # The special methods that no arithmetic calls.
 _is_bookkeeping = re.compile(
@@ -225,7 +225,9 @@ class _Walk:
                 self.visit(item, place.at(f"[{index}]"))
         elif is_node:
             self._open_node(value, place)
-        elif is_function(value) or inspect.isroutine(value):
+        elif (is_function(value) or inspect.isroutine(value)) and is_library(
+            type(value)
+        ):
             self._open_function(value, place)
         else:
             self._open_object(value, place)
@@ -247,7 +249,9 @@ class _Walk:
             code = read_code(function.__code__)
             self.words |= code.words
             self.changed |= code.changed
-        elif not is_bound and _is_users(inner := inspect.unwrap(function)):
+        elif not is_bound and _is_users(
+            inner := inspect.unwrap(function, stop=_is_users)
+        ):
             held = [("__wrapped__", inner)]
         if is_bound or is_own_code(function):
             held = list(references(function, narrow=True))
@@ -326,7 +330,7 @@ class _Walk:
 
 
 def own_methods(kind: type) -> dict[str, types.FunctionType]:
-    """The methods and properties that the user wrote, without their decorators."""
+    """The methods and properties that the user wrote, without libraries' decorators."""
     found = {}
     for name, member in _members(kind).items():
         if isinstance(member, property):
@@ -334,7 +338,9 @@ def own_methods(kind: type) -> dict[str, types.FunctionType]:
         elif isinstance(member, functools.cached_property):
             member = member.func
         is_wanted = callable(member) and not _is_bookkeeping(name)
-        if is_wanted and is_own_code(method := inspect.unwrap(member)):
+        if is_wanted and is_own_code(
+            method := inspect.unwrap(member, stop=is_own_code)
+        ):
             found[name] = method
     return found
 
