@@ -76,8 +76,12 @@ check_cxx_source_compiles("
   int main() { return __builtin_cpu_supports(\"avx2\"); }" CHAINRAX_X86)
 if(CHAINRAX_X86)
   add_instruction_set(avx2 -mavx2 -mfma)
-  target_sources(avx2 PRIVATE ${kernel}/fused.cc)
+  target_sources(avx2 PRIVATE ${kernel}/fused.cc ${kernel}/linear.cc)
   target_compile_definitions(kernel PRIVATE CHAINRAX_X86)
+  if(NOT CHAINRAX_SANITIZE)
+    # Few of these CPUs lack AVX2, so their baseline is not worth the longer build.
+    target_compile_options(baseline PRIVATE -O2)
+  endif()
 endif()
 
 install(TARGETS kernel LIBRARY DESTINATION chainrax/interp/kernel)

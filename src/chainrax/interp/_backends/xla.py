@@ -19,9 +19,10 @@ from jax import lax
 from chainrax._support.leaves import total
 from chainrax.interp._backends.xla_weights import (
     Located,
+    Taps,
     locate,
-    tap_weights,
     window_shape,
+    window_taps,
 )
 from chainrax.interp._core.basis import coefficient
 from chainrax.interp._core.plan import Axis, Order, Plan
@@ -122,25 +123,30 @@ def _per_point(array: jax.Array, like: jax.Array) -> jax.Array:
     return lax.expand_dims(array, range(1, like.ndim))
 
 
-def _times(weight: jax.Array, other: jax.Array) -> jax.Array:
-    """The product, in which a weight of zero wins over NaN and the infinities."""
-    return jnp.where(weight == 0, 0, weight * other)
-
-
-def _summed_weights(
+def _summed_taps(
     operands: Operands, task: Task, places: Sequence[Located], part: _Part
-) -> list[jax.Array]:
-    """`tap_weights` for the weighted sum of the orders, so that a tap is read once."""
-    terms = [
-        tap_weights(task.plan, places, a, operands.dtype, part.unrolled, part.leading)
-        for a in task.orders
-    ]
-    if operands.weights is not None:
-        terms = [
-            [_times(w, _per_point(operands.weights[:, j], w)) for w in by_tap]
-            for j, by_tap in enumerate(terms)
-        ]
-    return list(map(total, zip(*terms, strict=True)))
+) -> list[Taps]:
+    """Those of the weighted sum of the orders, so that each tap is read only once."""
+
+    def term(j: int) -> list[Taps]:
+        found = window_taps(
+            task.plan,
+            places,
+            task.orders[j],
+            operands.dtype,
+            part.unrolled,
+            part.leading,
+        )
+        if operands.weights is None:
+            return found
+        factor = _per_point(operands.weights[:, j], found[0].weight)
+        return [taps.times(Taps(factor, factor != 0)) for taps in found]
+
+    def added(a: Taps, b: Taps) -> Taps:
+        return Taps(a.weight + b.weight, a.is_read | b.is_read)
+
+    terms = map(term, range(len(task.orders)))
+    return [functools.reduce(added, taps) for taps in zip(*terms, strict=True)]
 
 
 def _sum_windows(
@@ -155,19 +161,22 @@ def _sum_windows(
     # With one flat index, a tap's place is the corner's plus a constant.
     strides = [math.prod(extended.shape[k:-1]) for k in range(1, extended.ndim)]
 
-    def taps(index: jax.Array) -> jax.Array:
-        return _rows(extended).at[index].get(mode=_TRUSTED, wrap_negative_indices=False)
+    def weighed(taps: Taps, index: jax.Array) -> jax.Array:
+        rows = _rows(extended).at[index].get(mode=_TRUSTED, wrap_negative_indices=False)
+        return taps.weight * jnp.where(taps.is_read, rows, 0)
 
     def add(sums: jax.Array, part: _Part) -> jax.Array:
-        by_tap = _summed_weights(operands, task, places, part)
+        by_tap = _summed_taps(operands, task, places, part)
         corner = total(map(operator.mul, _starts(plan, places, part), strides))
         window = np.indices(window_shape(plan, len(part.leading)))
         offsets = np.tensordot(strides, window, 1).astype(np.int32)
         if part.unrolled:
             pairs = zip(by_tap, offsets.flat, strict=True)
-            return sums + total(_times(w, taps(corner + offset)) for w, offset in pairs)
+            return sums + total(
+                weighed(taps, corner + offset) for taps, offset in pairs
+            )
         index = lax.expand_dims(corner, range(1, window.ndim)) + offsets[None]
-        return sums + _times(by_tap[0], taps(index)).sum(axis=range(1, index.ndim))
+        return sums + weighed(by_tap[0], index).sum(axis=range(1, index.ndim))
 
     zeros = jnp.zeros_like(data, shape=(len(operands.coords), operands.channels))
     return _over_parts(add, zeros, plan, task.orders, on_cpu)
@@ -196,12 +205,12 @@ def _sums(operands: Operands, values: jax.Array, task: Task, on_cpu: bool) -> ja
 
     def add(sums: jax.Array, part: _Part) -> jax.Array:
         # Never unrolled: each scatter would be a pass of its own over the points.
-        (weight,) = _summed_weights(operands, task, places, _Part(part.leading))
-        updates = _times(weight, lax.expand_dims(values, [dim + 1 for dim in dims]))
+        (taps,) = _summed_taps(operands, task, places, _Part(part.leading))
+        updates = taps.weight * lax.expand_dims(values, [dim + 1 for dim in dims])
         return lax.scatter_add(
             sums,
             jnp.stack(_starts(plan, places, part), axis=-1),
-            jnp.where(_per_point(filled, updates), 0, updates),
+            jnp.where(taps.is_read & ~_per_point(filled, updates), updates, 0),
             lax.ScatterDimensionNumbers(tuple(range(1, updates.ndim)), (), dims),
             mode=_TRUSTED,
         )

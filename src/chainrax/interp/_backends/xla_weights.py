@@ -8,19 +8,19 @@ import functools
 import itertools
 import operator
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
-from numpy.polynomial.polynomial import polyder
+from numpy.polynomial.polynomial import polyder, polyval
 
-from chainrax.interp._core.basis import polynomials
+from chainrax.interp._core.basis import Basis, polynomials, taps
 from chainrax.interp._core.plan import Axis, Order, Plan, Ruler
 
-_Table = np.ndarray | jax.Array
+_Index = np.ndarray | jax.Array
 
 
 class Located(NamedTuple):
@@ -95,52 +95,81 @@ def locate(plan: Plan, coords: jax.Array) -> tuple[list[Located], jax.Array]:
     return places, functools.reduce(operator.or_, (place.filled for place in places))
 
 
-def _weight(axis: Axis, place: Located, order: int, powers: _Table) -> jax.Array:
-    """Weights `(P, *taps)`, from the polynomials `(powers, *taps)` of a derivative."""
-    taps, table = range(1, powers.ndim), list(powers[:, None])
-    t, sign = (
-        lax.expand_dims(x.astype(powers.dtype), taps) for x in (place.t, place.sign)
+class Taps(NamedTuple):
+    """Weights, and where they are not zero, which is where a NaN may come in.
+
+    The second comes from the places alone: XLA would store a weight that is used twice.
+    """
+
+    weight: jax.Array
+    is_read: jax.Array
+
+    def times(self, other: Self) -> Self:
+        """Those of the two axes together."""
+        return type(self)(self.weight * other.weight, self.is_read & other.is_read)
+
+
+@functools.cache
+def _table(basis: Basis, order: int) -> tuple[np.ndarray, np.ndarray]:
+    """A derivative's polynomials as `[power, tap]`, and their roots as `[k, tap]`.
+
+    Only roots on a knot or halfway between two count. No float lies on another.
+    """
+    powers = polyder(polynomials(basis).T, order)
+    halves = np.arange(-1, 2 if taps(basis) % 2 else 4) / 2
+    roots = np.where(np.abs(polyval(halves, powers).T) < 1e-9, halves[:, None], np.inf)
+    roots = np.sort(roots, axis=0)
+    return powers, roots[np.isfinite(roots).any(axis=1)]
+
+
+def _along(
+    axis: Axis, place: Located, order: int, which: _Index, dtype: DTypeLike
+) -> Taps:
+    """One derivative's taps along an axis, of shape `(P, *which.shape)`."""
+    convert = np.asarray if isinstance(which, np.ndarray) else jnp.asarray
+    powers, roots = (
+        list(convert(x.astype(dtype))[:, which[None]])
+        for x in _table(axis.basis, order)
     )
-    weight = jnp.broadcast_to(table[-1], (len(t), *powers.shape[1:]))
-    for factors in table[-2::-1]:
+    t, sign = (
+        lax.expand_dims(x.astype(dtype), range(1, which.ndim + 1))
+        for x in (place.t, place.sign)
+    )
+    weight = jnp.broadcast_to(powers[-1], (len(t), *which.shape))
+    for factors in powers[-2::-1]:
         weight = weight * t + factors
-    if axis.width > 2:
-        # A zero keeps a NaN out, so between the knots rounding must not make one.
-        least = jnp.finfo(t.dtype).eps ** 2 * (2 * t != jnp.floor(2 * t)).astype(
-            t.dtype
-        )
-        is_lost = weight <= 0 if axis.is_convex and not order else weight == 0
-        weight = jnp.where(is_lost, least, weight)
-    return weight * sign**order if order else weight
+    is_read = sign != 0 if order else jnp.ones_like(t, bool)
+    for root in roots:
+        if isinstance(root, jax.Array) or np.isfinite(root).any():
+            is_read &= t != root
+    if order:
+        return Taps(weight * sign**order, is_read)
+    return Taps(jnp.maximum(weight, 0) if axis.is_convex else weight, is_read)
 
 
-def tap_weights(
+def window_taps(
     plan: Plan,
     places: Sequence[Located],
     order: Order,
     dtype: DTypeLike,
     unrolled: bool,
     leading: Sequence[jax.Array] = (),
-) -> list[jax.Array]:
-    """One array `(P, 1)` for each tap if `unrolled`, and else one `(P, *window, 1)`.
+) -> list[Taps]:
+    """One of shape `(P, 1)` for each tap if `unrolled`, else one `(P, *window, 1)`.
 
     Both are elementwise, so XLA computes them where they are used, and stores none.
     Along the first axes, the window has only the `leading` taps.
     """
-    window = np.indices(window_shape(plan, len(leading)))
+    window = np.indices(window_shape(plan, len(leading)))[..., None]
     by_axis = []
-    for k, (axis, place, n) in enumerate(
-        zip(plan.all_axes, places, order, strict=True)
-    ):
-        rows = polyder(polynomials(axis.basis), n, axis=1).astype(dtype)
-        tables: Iterable[_Table]
+    for k, (axis, place) in enumerate(zip(plan.all_axes, places, strict=True)):
+        indices: Iterable[_Index]
         if k < len(leading):
-            shape = (-1, *[1] * (1 if unrolled else window.ndim))
-            tables = [jnp.asarray(rows)[leading[k]].reshape(shape)]
+            indices = [leading[k].reshape([1] * (1 if unrolled else window[k].ndim))]
         else:
-            tables = rows[..., None] if unrolled else [rows.T[:, window[k], None]]
-        by_axis.append([_weight(axis, place, n, table) for table in tables])
-    return [functools.reduce(operator.mul, w) for w in itertools.product(*by_axis)]
+            indices = np.arange(axis.width)[:, None] if unrolled else [window[k]]
+        by_axis.append([_along(axis, place, order[k], x, dtype) for x in indices])
+    return [functools.reduce(Taps.times, own) for own in itertools.product(*by_axis)]
 
 
 def window_shape(plan: Plan, leading: int) -> list[int]:

@@ -1,49 +1,16 @@
 // See fused.h. This file is built only for AVX2.
 #include "fused.h"
 
-#include <cfloat>
+#include "rulers.h"
 
 namespace {
 
-using Floats = Vector<float>;
-using Ints = Mask<float>;
 using Loops = Fused<float>;
-constexpr int kPoints = kLanes<float>;
 constexpr Ints kLaneNumbers = {0, 1, 2, 3, 4, 5, 6, 7};
 constexpr int kMostOrders = 3;  // The value, and two derivatives.
 constexpr int kWidestRead = 4;
 template <int Rank, int W>
 constexpr int kRows = Rank > 1 ? W : 1;
-
-CHAINRAX_INLINE Floats Unless(Ints mask, Floats value) {
-  return Floats(~mask & Ints(value));
-}
-
-// Quicker than `LookUp`, for a table of eight that repeats after four.
-CHAINRAX_INLINE Floats LookUpFour(const float* table, Ints index) {
-  return _mm256_permutevar_ps(Load(table), __m256i(index));
-}
-
-// NaN becomes `low`.
-CHAINRAX_INLINE Floats Between(Floats x, Floats low, Floats high) {
-  return _mm256_min_ps(_mm256_max_ps(x, low), high);
-}
-
-// Asks for the next block's rows of K floats, since a block reads them in a burst.
-template <int K>
-CHAINRAX_INLINE void PrefetchRows(const float* rows, int64_t p) {
-  __builtin_prefetch(rows + (p + kBlock) * K);
-  if (K > 2) __builtin_prefetch(rows + (p + kBlock + kPoints / 2) * K);
-}
-
-// Between the order of the axes and that of the coordinates.
-template <int Rank>
-CHAINRAX_INLINE void Reorder(const Loops& loops, Floats (&values)[Rank]) {
-  if (!loops.is_reversed) return;
-  const Floats first = values[0];
-  values[0] = values[Rank - 1];
-  values[Rank - 1] = first;
-}
 
 // Each tap's weight and its derivatives. `pick` finds the points' pieces in a table.
 template <int W, int Orders, class Pick>
@@ -88,14 +55,6 @@ CHAINRAX_OUTLINE void WeighAxis(const Axis<float>& __restrict axis, int padded,
   }
 }
 
-// The coordinates of a block, with zeros to fill its last vector.
-CHAINRAX_OUTLINE const float* Padded(const float* coords, int length, int padded_length,
-                                     float* copy) {
-  __builtin_memcpy(copy, coords, length * sizeof(float));
-  __builtin_memset(copy + length, 0, (padded_length - length) * sizeof(float));
-  return copy;
-}
-
 template <int Rank, int W, int Orders>
 bool Place(const Loops& __restrict loops, const float* coords,
            Block<float>& __restrict block) {
@@ -114,7 +73,7 @@ bool Place(const Loops& __restrict loops, const float* coords,
     PrefetchRows<Rank>(coords, p);
     Floats point[Rank];
     ReadRows<Rank>(coords + p * Rank, point);
-    Reorder(loops, point);
+    Reorder(loops.is_reversed, point);
     Ints offset = {}, is_outside = {};
     CHAINRAX_UNROLL
     for (int k = 0; k < Rank; ++k) {
@@ -138,12 +97,10 @@ bool Place(const Loops& __restrict loops, const float* coords,
       offset += start * ruler.stride;
       if (k == 0) Store(places->start + p, start);
 
-      const Floats sign = Unless(
-          (given <= ruler.level_below) | (given >= ruler.level_above), ruler.scale);
       if constexpr (W > 2) {
         Store(places[k].t + p, x - anchor);
         Store(places[k].piece + p, piece);
-        if (Orders > 1) Store(places[k].sign + p, sign);
+        if (Orders > 1) Store(places[k].sign + p, SignAt(ruler, given));
       } else {
         Store(weights[k][0][0] + p, LookUpFour(axes[k].table[0][0][0], piece));
       }
@@ -181,7 +138,7 @@ bool PlaceLinear(const Loops& __restrict loops, const float* coords,
     PrefetchRows<Rank>(coords, p);
     Floats point[Rank];
     ReadRows<Rank>(coords + p * Rank, point);
-    Reorder(loops, point);
+    Reorder(loops.is_reversed, point);
     Ints offset = {}, is_outside = {};
     CHAINRAX_UNROLL
     for (int k = 0; k < Rank; ++k) {
@@ -197,22 +154,14 @@ bool PlaceLinear(const Loops& __restrict loops, const float* coords,
       if (k == 0) Store(block.places[kAxes - Rank].start + p, start);
 
       const Floats t = x - anchor;
-      const Floats left = 1 - t, zero = {};
-      Store(weights[k][0][0] + p, Fades ? Between(left, zero, 1 + t) : left);
-      Store(weights[k][0][1] + p, Fades ? Between(t, zero, 1 + left) : t);
-      if (Orders == 1) continue;
-      const Floats sign = Unless(
-          (given <= ruler.level_below) | (given >= ruler.level_above), ruler.scale);
-      if (Fades) {
-        // By the cell that t is in: 0, 1, 2 or -1.
-        const Ints cell = Convert<Ints>(Floats(_mm256_floor_ps(x)) - anchor);
-        static constexpr float lefts[] = {-1, 0, 0, 1, -1, 0, 0, 1},
-                               rights[] = {1, -1, 0, 0, 1, -1, 0, 0};
-        Store(weights[k][1][0] + p, sign * LookUpFour(lefts, cell));
-        Store(weights[k][1][1] + p, sign * LookUpFour(rights, cell));
-      } else {
-        Store(weights[k][1][0] + p, -sign);
-        Store(weights[k][1][1] + p, sign);
+      CHAINRAX_UNROLL
+      for (int tap = 0; tap < 2; ++tap) {
+        Store(weights[k][0][tap] + p, LinearWeight<Fades>(t, tap));
+        if (Orders == 1) continue;
+        const Floats sign = SignAt(ruler, given);
+        Store(weights[k][1][tap] + p, Fades ? sign * FadingSlope(t, tap)
+                                      : tap ? sign
+                                            : -sign);
       }
     }
     any_outside |= is_outside;
@@ -239,7 +188,7 @@ bool Misses(const Loops& loops, const float* coords, int count, const Band& band
     PrefetchRows<Rank>(coords, p + kBlock);
     Floats point[Rank];
     ReadRows<Rank>(coords + p * Rank, point);
-    Reorder(loops, point);
+    Reorder(loops.is_reversed, point);
     const Floats given = (point[0] + ruler.shift) * ruler.scale + ruler.offset;
     const Floats x = Between(given, ruler.lower, ruler.upper);
     if (Any(~((x < before) | (x > after)) | (given - given != 0))) return false;
@@ -254,30 +203,6 @@ struct Weights {
   explicit Weights(const Block<float>& block)
       : planes(block.weights[0]), rows(block.weights[1]), taps(block.weights[2]) {}
 };
-
-// `Length` numbers from each lane's place in `row`, and not one more.
-template <int Length>
-CHAINRAX_INLINE void ReadStrip(const float* row, const int64_t* at, Floats* parts) {
-  if constexpr (Length == 4) {
-    const auto strips =
-        Strips<float>::Gather([&](int k) CHAINRAX_LAMBDA { return row + at[k]; });
-    CHAINRAX_UNROLL
-    for (int k = 0; k < 4; ++k) parts[k] = strips.parts[k];
-  } else if constexpr (Length == 2) {
-    const auto pair = [&](int k) CHAINRAX_LAMBDA {
-      double both;
-      __builtin_memcpy(&both, row + at[k], sizeof(both));
-      return both;
-    };
-    const auto a = Floats(Vector<double>{pair(0), pair(1), pair(4), pair(5)});
-    const auto b = Floats(Vector<double>{pair(2), pair(3), pair(6), pair(7)});
-    parts[0] = _mm256_shuffle_ps(a, b, _MM_SHUFFLE(2, 0, 2, 0));
-    parts[1] = _mm256_shuffle_ps(a, b, _MM_SHUFFLE(3, 1, 3, 1));
-  } else {
-    parts[0] = Floats{row[at[0]], row[at[1]], row[at[2]], row[at[3]],
-                      row[at[4]], row[at[5]], row[at[6]], row[at[7]]};
-  }
-}
 
 // Adds what the rows hold from their element `First` on to `found[axis][channel]`.
 template <int Rank, int W, int C, bool Slopes, int First = 0, int N>
@@ -349,7 +274,7 @@ void ReadFew(const Loops& __restrict loops, const Block<float>& __restrict block
         for (int c = 0; c < C; ++c) slopes[n] += found[n][c] * Load(factors[c] + p);
         slopes[n] = Unless(is_filled, slopes[n]);
       }
-      Reorder(loops, slopes);
+      Reorder(loops.is_reversed, slopes);
       WriteRows<N>(slopes, rows + p * N);
       PrefetchRows<C>(given, p);
       PrefetchRows<N>(out, p);
@@ -447,8 +372,7 @@ void ReadMany(const Loops& __restrict loops, const Block<float>& __restrict bloc
 // As for `ReadMany`. Where vectors overlap, the later one adds zeros.
 template <int Rank, int W>
 void ScatterMany(const Loops& __restrict loops, const Block<float>& __restrict block,
-                 const Column<float>*, const float* __restrict values,
-                 float* __restrict sums) {
+                 const float* __restrict values, float* __restrict sums) {
   const Window window(*loops.plan);
   const Weights weights(block);
   const int64_t channels = window.channels;
@@ -480,53 +404,6 @@ void ScatterMany(const Loops& __restrict loops, const Block<float>& __restrict b
   }
 }
 
-// One channel at degree 1, where a plane of a window is one strip of two halves.
-template <int Rank>
-void ScatterCorners(const Loops& __restrict loops, const Block<float>& __restrict block,
-                    const Column<float>* values, const float*, float* __restrict sums) {
-  const Window window(*loops.plan);
-  const Weights weights(block);
-  const int padded = block.padded;
-  alignas(64) float corners[Rank - 1][kBlock][4];
-  for (int64_t p = 0; p < padded; p += kPoints) {
-    __builtin_prefetch(sums + window.ahead + block.offset[p]);
-    const Floats value = Unless(block.IsFilled(p), Load(values[0] + p));
-    CHAINRAX_UNROLL
-    for (int z = 0; z < Rank - 1; ++z) {
-      const Floats share = Rank == 3 ? value * Load(weights.planes[0][z] + p) : value;
-      Strips<float> strips;
-      CHAINRAX_UNROLL
-      for (int k = 0; k < 4; ++k) {
-        strips.parts[k] =
-            share * Load(weights.rows[0][k / 2] + p) * Load(weights.taps[0][k % 2] + p);
-      }
-      strips.Scatter([&](int k) CHAINRAX_LAMBDA { return corners[z][p + k]; });
-    }
-  }
-  const auto add = [&](int64_t p) CHAINRAX_LAMBDA {
-    const int64_t offset = block.offset[p];
-    CHAINRAX_UNROLL
-    for (int z = 0; z < Rank - 1; ++z) {
-      float* const plane = sums + z * window.plane_stride;
-      const auto upper = reinterpret_cast<__m64*>(plane + offset);
-      const auto lower = reinterpret_cast<__m64*>(plane + window.row_stride + offset);
-      __m128 sum = _mm_loadh_pi(__m128(_mm_loadu_si64(upper)), lower);
-      sum += Load<float, 4>(corners[z][p]);
-      _mm_storel_pi(upper, sum);
-      _mm_storeh_pi(lower, sum);
-    }
-  };
-  CHAINRAX_ROLLED
-  for (int64_t first = 0; first < kStride; ++first) {
-    if (padded == kBlock) {
-      CHAINRAX_UNROLL
-      for (int p = 0; p < kBlock; p += kStride) add(first + p);
-    } else {
-      for (int p = 0; p < padded; p += kStride) add(first + p);
-    }
-  }
-}
-
 template <int Rank, bool Slopes>
 Loops::Reader* ChooseReader(int width, int channels) {
   Loops::Reader* reader = nullptr;
@@ -543,86 +420,15 @@ Loops::Reader* ChooseReader(int width, int channels) {
   return reader;
 }
 
-// Whether the only term is the spline itself.
-bool AreValues(Terms list) {
-  if (list.count != 1) return false;
-  const int* order = list.terms->order;
-  return order[kPlane] + order[kRow] + order[kTap] == 0;
-}
-
-// Whether term j is the first derivative by coordinate j, for every coordinate.
-bool AreSlopes(const Plan<float>& plan, Terms list) {
-  bool are_slopes = list.count == plan.columns;
-  for (int j = 0; j < list.count; ++j) {
-    for (int k = 0; k < kAxes; ++k) {
-      are_slopes &= list.terms[j].order[k] == (plan.axes[k].column == j);
-    }
-  }
-  return are_slopes;
-}
-
-// The next float towards `side`, or one that is not flushed to zero.
-float Beyond(float x, float side) {
-  if (x == 0) return side * FLT_MIN;
-  int32_t bits;
-  __builtin_memcpy(&bits, &x, sizeof(x));
-  bits += x * side > 0 ? 1 : -1;
-  __builtin_memcpy(&x, &bits, sizeof(x));
-  return x;
-}
-
-// Whether windows of degree 1 pass an end of the axis, and read zeros there.
-bool Fades(const Axis<float>& axis) {
-  return axis.high > axis.size - 2 && axis.ghosts->count == 0;
-}
-
-bool SuitsPlaceLinear(const Axis<float>& axis) {
-  return (axis.low == 0 && axis.high == axis.size - 2) || axis.last_from_left ||
-         Fades(axis);
-}
-
-void SetRuler(const Axis<float>& axis, Ruler& ruler) {
-  const auto real = [](float x) { return Broadcast<Floats>(x); };
-  const auto whole = [](int x) { return Broadcast<Ints>(x); };
-  const float lower = axis.lower, upper = axis.upper;
-  const float first_sample = -axis.origin, last_sample = axis.size - 1 - axis.origin;
-  const float first = axis.last_from_left ? Max(lower, first_sample) : lower;
-  const float last = axis.last_from_left ? Min(upper, last_sample) : upper;
-  const bool is_linear = axis.width == 2;
-  ruler.shift = real(axis.shift);
-  ruler.scale = real(axis.scale);
-  ruler.offset = real(axis.offset);
-  ruler.lower = real(lower);
-  ruler.upper = real(axis.extrapolation == kPeriodic ? Beyond(upper, -1) : upper);
-  ruler.low = real(is_linear ? first_sample : axis.low - axis.origin);
-  ruler.high = real(is_linear ? last_sample - 1 : axis.high - axis.origin);
-  ruler.level_below = real(axis.level_ends ? first_sample : Beyond(first, -1));
-  ruler.level_above = real(axis.level_ends ? last_sample : Beyond(last, 1));
-  ruler.first = real(first);
-  ruler.last = real(last);
-  ruler.to_start = whole(axis.origin - axis.lead);
-  ruler.last_start = whole(axis.size - axis.width);
-  ruler.stride = whole(axis.stride);
-}
-
 template <int Rank>
 void Choose(const Plan<float>& plan, Loops& loops) {
-  constexpr int kLongest = 1 << 23;  // Up to here, anchors are exact as floats.
   const Axis<float>* axes = plan.axes + (kAxes - Rank);
   unsigned orders = 1;
   for (int k = 0; k < Rank; ++k) {
-    const Axis<float>& axis = axes[k];
-    orders |= axis.orders;
-    if (axis.width != axes->width || axis.extrapolation != axes->extrapolation ||
-        axis.rounds_to_even != axes->rounds_to_even || axis.wraps ||
-        axis.first_inner > axis.high || axis.pieces > (axis.width > 2 ? 8 : 4) ||
-        axis.size > kLongest || __builtin_abs(axis.origin) > kLongest ||
-        orders >> kMostOrders ||
-        (axis.width == 2 && (!SuitsPlaceLinear(axis) || Fades(axis) != Fades(*axes)))) {
-      return;
-    }
-    SetRuler(axis, loops.rulers[k]);
+    orders |= axes[k].orders;
+    SetRuler(axes[k], loops.rulers[k]);
   }
+  if (orders >> kMostOrders) return;
   loops.plan = &plan;
   loops.is_reversed = axes->column != 0;
   loops.misses = Misses<Rank>;
@@ -642,10 +448,6 @@ void Choose(const Plan<float>& plan, Loops& loops) {
     WithConstant<kMaxWidth>(axes->width,
                             [&](auto w) { loops.scatter = ScatterMany<Rank, w>; });
   }
-  if constexpr (Rank > 1) {
-    if (sums_values && plan.channels == 1 && axes->width == 2)
-      loops.scatter = ScatterCorners<Rank>;
-  }
   const auto of_slopes = ChooseReader<Rank, true>(axes->width, plan.channels);
   if (AreSlopes(plan, plan.probed)) loops.probe = of_slopes;
   if (plan.probed.count) return;
@@ -658,7 +460,7 @@ void Choose(const Plan<float>& plan, Loops& loops) {
 namespace chainrax::CHAINRAX_ISA {
 
 void ChooseFused(const Plan<float>& plan, Loops& loops) {
-  if (plan.axes[kSlice].column >= 0 || plan.axis_count > kAxes) return;
+  if (!SuitsRulers(plan)) return;
   WithConstant<3>(plan.columns, [&](auto rank) { Choose<rank>(plan, loops); });
 }
 

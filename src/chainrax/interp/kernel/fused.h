@@ -30,8 +30,7 @@ struct Fused {
   bool (*misses)(const Fused&, const T* coords, int count, const Band&);
   Reader *gather = nullptr, *probe = nullptr;
   // For a block that lies within the band.
-  void (*scatter)(const Fused&, const Block<T>&, const Column<T>* values,
-                  const T* given, T* sums) = nullptr;
+  void (*scatter)(const Fused&, const Block<T>&, const T* values, T* sums) = nullptr;
 
   const Plan<T>* plan;
   bool is_reversed;  // Whether the coordinates come in the opposite order to the axes.

@@ -11,6 +11,11 @@
 
 namespace {
 
+// Above the rounding error of a weight, and below any weight on a knot that is not
+// zero.
+template <class T>
+constexpr T kTiny = 1e-5;
+
 // The stored coefficients that a point reads along one axis, and their weights.
 template <class T>
 struct Sources {
@@ -26,7 +31,7 @@ struct Sources {
         offset[count] = at * axis.stride, weight[count++] = factor;
     };
     const int before = Max(axis.lead - axis.low, 0);
-    // Between the knots, a weight is zero only by rounding.
+    // Only on a knot, or halfway to the next, is a weight zero without rounding.
     const bool is_on_knot = 2 * places.t[p] == int(2 * places.t[p]);
     T scale = 1;
     for (int k = 0; k < order; ++k) scale *= places.sign[p];
@@ -35,7 +40,7 @@ struct Sources {
       const auto factor = [&](int k) { return axis.table[order][tap][k][0]; };
       const T value = Polynomial(axis.width - order, places.t[p], factor);
       const T own = Max(value, LeastWeight(axis, order)) * scale;
-      if (own == 0 && (is_on_knot || scale == 0)) continue;
+      if (scale == 0 || (is_on_knot && value < kTiny<T> && value > -kTiny<T>)) continue;
       const int at = places.anchor[p] - axis.lead + tap;
       if (at >= 0 && at < axis.size) {
         add(at, own);

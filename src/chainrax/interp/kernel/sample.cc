@@ -1,6 +1,7 @@
 // The sampler's loop over blocks of points. CHAINRAX_ISA names the build.
 #include "few_channels.h"
 #include "fused.h"
+#include "linear.h"
 #include "many_channels.h"
 #include "one_point.h"
 #include "sheets.h"
@@ -109,7 +110,7 @@ class Sampler {
     if (given_weights_) SingleOutNonFinite(given_weights_, plan_.summed.count);
     const bool is_within_band = IsWithinBand();
     if (fused_coords_ && fused_.scatter && is_within_band) {
-      return fused_.scatter(fused_, block_, by_channel_, values_, sums);
+      return fused_.scatter(fused_, block_, values_, sums);
     }
     if (band_.axis == kTap && !is_within_band) SingleOutStraddlers();
     const bool is_cube = window_.rows == window_.taps &&
@@ -272,7 +273,6 @@ class Sampler {
 
   CHAINRAX_OUTLINE void SingleOutZeros(const T* rows, int64_t width, const T* values) {
     const int padded = block_.padded, channels = window_.channels;
-    constexpr T kTiny = 1e-5;  // The loops and one_point.h round differently.
     Column<int> has_zero = {};
     for (int k = band_.axis; k < plan_.axis_count; ++k) {
       const Axis<T>& axis = plan_.axes[k];
@@ -280,7 +280,7 @@ class Sampler {
         for (int tap = 0; axis.orders >> order & 1 && tap < axis.span; ++tap) {
           const T* weights = block_.WeightsAlong(k)[order][tap];
           for (int p = 0; p < padded; ++p)
-            has_zero[p] |= (weights[p] < kTiny) & (weights[p] > -kTiny);
+            has_zero[p] |= (weights[p] < kTiny<T>)&(weights[p] > -kTiny<T>);
         }
       }
     }
@@ -341,11 +341,13 @@ namespace chainrax::CHAINRAX_ISA {
 
 template <class T, class S>
 void Sample(const Plan<T>& plan, const Job<T, S>& job) {
+  int64_t first = RunLinear(plan, job, 0);
+  if (first >= job.points) return;
   const int terms = plan.summed.count + plan.probed.count;
   void* by_term = __builtin_alloca_with_align((terms + 1) * sizeof(Column<T>), 512);
   Sampler<T> sampler(plan, {plan.band_axis, job.band_begin, job.band_end},
                      static_cast<Column<T>*>(by_term));
-  for (int64_t first = 0; first < job.points; first += kBlock) {
+  for (; first < job.points; first = RunLinear(plan, job, first + kBlock)) {
     const auto at = [first](auto* rows, int width) {
       return rows ? rows + first * width : nullptr;
     };

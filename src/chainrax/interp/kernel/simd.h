@@ -150,6 +150,15 @@ CHAINRAX_INLINE Vector<T> Zip(Vector<T> a, Vector<T> b, std::index_sequence<I...
 #undef CHAINRAX_SOURCE
 }
 
+#ifdef __AVX2__
+// Two strips as one vector. On AMD's CPUs this is quicker than inserting the second.
+CHAINRAX_INLINE __m256 Join(const void* low, const void* high) {
+  return _mm256_blend_ps(
+      _mm256_castps128_ps256(_mm_loadu_ps(static_cast<const float*>(low))),
+      _mm256_broadcast_ps(static_cast<const __m128*>(high)), 0xf0);
+}
+#endif
+
 // One strip of numbers for each lane: `parts[k]` holds every lane's number k.
 template <class T>
 struct Strips {
@@ -162,15 +171,11 @@ struct Strips {
     Strips strips;
     CHAINRAX_UNROLL
     for (int k = 0; k < kCount; ++k) {
-      const auto strip = [&](int n) CHAINRAX_LAMBDA {
-        return Vector<float, 4>(Load<T, kCount>(address(n * kCount + k)));
-      };
 #ifdef __AVX2__
-      __m256 all = _mm256_insertf128_ps(_mm256_castps128_ps256(strip(0)), strip(1), 1);
+      strips.parts[k] = Vector<T>(Join(address(k), address(kCount + k)));
 #else
-      auto all = strip(0);
+      strips.parts[k] = Load(address(k));
 #endif
-      strips.parts[k] = Vector<T>(all);
     }
     return strips.Transposed();
   }
@@ -212,9 +217,7 @@ template <int K>
 CHAINRAX_INLINE void ReadRows(const float* rows, Vector<float>* columns) {
   // Each half of these holds a part of four rows.
   const auto part = [&](int k) CHAINRAX_LAMBDA {
-    const __m256 low = _mm256_castps128_ps256(Load<float, 4>(rows + 4 * k));
-    const __m128 high = Load<float, 4>(rows + 4 * (K + k));
-    return _mm256_insertf128_ps(low, high, 1);
+    return Join(rows + 4 * k, rows + 4 * (K + k));
   };
   if constexpr (K == 1) {
     columns[0] = Load(rows);
