@@ -77,6 +77,7 @@ def torch_contender(
     last: bool,
     *arrays: Any,
     align_corners: bool = False,
+    padding: str = "zeros",
 ) -> harness.Contender:
     """PyTorch's sampler, with channels `last` in memory or first."""
     images, grid, cotangent = (torch.tensor(x, device=device) for x in arrays)
@@ -88,7 +89,7 @@ def torch_contender(
 
     def run() -> Any:
         y = torch.nn.functional.grid_sample(
-            *inputs, mode=mode, align_corners=align_corners
+            *inputs, mode=mode, padding_mode=padding, align_corners=align_corners
         )
         d_images, d_grid = torch.autograd.grad(y, inputs, cotangent)
         return y.detach().movedim(1, -1), d_images.movedim(1, -1), d_grid
@@ -97,19 +98,21 @@ def torch_contender(
 
 
 def contenders_for(
-    shape: tuple[int, ...], degree: int, torch: Any, device: str
+    shape: tuple[int, ...], degree: int, torch: Any, device: str, brief: bool = False
 ) -> dict[str, harness.Contender]:
-    """Every contender for one row, with its result confirmed."""
+    """Every contender for one row, with its result confirmed.
+
+    If `brief`, those in XLA operations are left out, since they take most of the time.
+    """
     images, grid, coords, cotangent = make_inputs(shape)
     # A point within rounding of a knot has either of two slopes.
     confirm = functools.partial(harness.confirm, rtol=2e-2 if degree == 1 else 1e-3)
     ours = functools.partial(interp.sample, degree=degree, prefilter=False)
     plain = functools.partial(plain_sample, degree=degree)
-    functions = {
-        "sample": ours,
-        "sample, XLA only": functools.partial(ours, backend="xla"),
-        "autodiff of gathers": plain,
-    }
+    xla = functools.partial(ours, backend="xla")
+    functions = {"sample": ours}
+    if not brief:
+        functions |= {"sample, XLA only": xla, "autodiff of gathers": plain}
     if degree == 3:
         functions["sample with prefilter"] = functools.partial(ours, prefilter=True)
     found = {
@@ -120,17 +123,28 @@ def contenders_for(
     found["memory floor"] = harness.compiled(
         lambda *arrays: [2 * x for x in arrays], images, coords, cotangent
     )
-    confirm("XLA only", found["sample, XLA only"].run(), found["sample"].run())
-    in_double = {"autodiff of gathers": plain}
-    if degree == 3:
-        in_double["sample with prefilter"] = functools.partial(
-            ours, prefilter=True, backend="xla"
-        )
-    for name, reference in in_double.items():
-        confirm_in_float64(name, functions[name], reference, images, coords, cotangent)
+    if brief:
+        few = images[:2], coords[:2, :8], cotangent[:2, :8]
+        for name, f in functions.items():
+            pair = (
+                with_gradients(g, *few)
+                for g in (f, functools.partial(f, backend="xla"))
+            )
+            confirm(name, *(contender.run() for contender in pair))
+    else:
+        confirm("XLA only", found["sample, XLA only"].run(), found["sample"].run())
+        in_double = {"autodiff of gathers": plain}
+        if degree == 3:
+            in_double["sample with prefilter"] = functools.partial(xla, prefilter=True)
+        for name, reference in in_double.items():
+            confirm_in_float64(
+                name, functions[name], reference, images, coords, cotangent
+            )
 
     if (mode := TORCH_MODES.get(degree)) and (degree == 1 or len(shape) == 4):
-        function = functools.partial(interp.grid_sample, mode=mode)
+        function = functools.partial(
+            interp.grid_sample, mode=mode, channels_first=False
+        )
         found["grid_sample"] = with_gradients(function, images, grid, cotangent)
         for name in ["PyTorch", "PyTorch, channels last"] if torch else []:
             found[name] = torch_contender(
@@ -200,7 +214,9 @@ def opencv_contenders(
     """The value alone, beside `cv2.remap`, which is bilinear or Keys' cubic."""
     images, grid, coords, _ = make_inputs(shape)
     ours = functools.partial(interp.sample, degree=degree, prefilter=False)
-    like_opencv = functools.partial(interp.grid_sample, mode=TORCH_MODES[degree])
+    like_opencv = functools.partial(
+        interp.grid_sample, mode=TORCH_MODES[degree], channels_first=False
+    )
     found = {
         "sample": harness.compiled(ours, images, coords),
         "grid_sample": harness.compiled(like_opencv, images, grid),
@@ -290,7 +306,7 @@ def summarise(rows: list[dict[str, Any]]) -> dict[str, str]:
 
 
 def main() -> None:
-    options = harness.parse(__doc__)
+    options = harness.parse(__doc__, ("--brief", "only the rows beside PyTorch"))
     torch, device = harness.load_torch(options.device)
     rows, shares = [], [0.0]
     for shape in SHAPES:
@@ -310,6 +326,11 @@ def main() -> None:
             cases |= {
                 f"value, degree {n}": part(opencv_contenders, shape, n) for n in (1, 3)
             }
+        if options.brief:
+            cases = {
+                f"degree {n}": part(contenders_for, shape, n, torch, device, brief=True)
+                for n in ((1, 3) if len(shape) == 4 else (1,))
+            }
         size = 4e-6 * np.prod(shape[:-1]) * (shape[-1] + len(shape) - 2)
         for title, make in cases.items():
             if options.k in (case := f"{'x'.join(map(str, shape))}, {title}"):
@@ -319,7 +340,8 @@ def main() -> None:
                 rows += harness.measure(case, found, repeats)
                 native = found.keys() - {"sample, XLA only", "autodiff of gathers"}
                 shares += [(found[name].scratch_mb or 0) / size for name in native]
-    if options.k in (case := "16x224x224x3, degree 2, more points"):
+    case = "16x224x224x3, degree 2, more points"
+    if options.k in case and not options.brief:
         scaling = {}
         for width in (224, 2240):
             images, _, coords, cotangent = make_inputs(SHAPES[1], (224, width))
