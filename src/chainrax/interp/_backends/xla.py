@@ -56,7 +56,7 @@ def _extend_axis(data: jax.Array, dim: int, axis: Axis) -> jax.Array:
 
 
 def _extend(plan: Plan, data: jax.Array) -> jax.Array:
-    """Append the coefficients that windows read beyond the ends."""
+    """Append what windows read beyond the ends, so that each is a plain box."""
     for dim, axis in enumerate(plan.all_axes):
         data = _extend_axis(data, dim, axis)
     return data
@@ -189,7 +189,7 @@ def _gather(operands: Operands, task: Task, on_cpu: bool) -> jax.Array:
     if operands.data is not None:
         values = _sum_windows(operands, operands.data, task, places, on_cpu)
         values = jnp.where(filled[:, None], 0, values)
-    if operands.fill is None:
+    if operands.fill is None:  # As in a derivative, which is zero outside.
         return values
     values = jnp.where(filled[:, None], operands.fill[None], values)
     for axis, place in zip(plan.all_axes, places, strict=True):
@@ -263,6 +263,7 @@ def run(operands: Operands, task: Task, on_cpu: bool = False) -> list[jax.Array]
     function: Callable[..., list[jax.Array]] = functools.partial(
         _one_image, task=task, on_cpu=on_cpu
     )
+    # One map for each batch axis, since merging them would undo their sharding.
     for _ in range(batch):
         function = jax.vmap(function)
     full = jax.tree.map(

@@ -13,8 +13,8 @@ both modes work, to any order, and a back end is never differentiated.
 """
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Protocol, TypeAlias, TypedDict, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -33,7 +33,29 @@ from chainrax.rules import ZeroTangent, custom_rule
 Terms = tuple[tuple[Order, ...], jax.Array | None]
 """Orders, and their weights."""
 
+_Parts: TypeAlias = list[jax.Array]
+"""Arrays to be added up. An empty list is a zero that nobody has to compute."""
+_Tangent: TypeAlias = jax.Array | ad.Zero
+_RuleTangent: TypeAlias = jax.Array | ZeroTangent
+
 _PER_IMAGE = ("data", "fill")
+
+
+class _Params(TypedDict):
+    """A `Task`, and the `names` of the operands, since a primitive takes no None."""
+
+    names: tuple[str, ...]
+    plan: Plan
+    batch: int
+    orders: tuple[Order, ...]
+    probes: tuple[Order, ...]
+
+
+class _MappedAxis(Protocol):
+    """What `vmap` tells a batching rule."""
+
+    size: int
+    explicit_mesh_axis: Hashable
 
 
 def gather(operands: Operands, task: Task) -> jax.Array:
@@ -56,13 +78,15 @@ def _bind(primitive: core.Primitive, operands: Operands, task: Task) -> list[jax
 
 
 def _unpacked(
-    arrays: Sequence[Any], names: Sequence[str], **task: Any
+    arrays: Sequence[jax.Array | Aval | None], params: _Params
 ) -> tuple[Operands, Task]:
-    return Operands.named(names, arrays), Task(**task)
+    task = Task(params["plan"], params["batch"], params["orders"], params["probes"])
+    return Operands.named(params["names"], arrays), task
 
 
-def _types(*avals: Aval, **params: Any) -> list[Aval]:
-    operands, task = _unpacked(avals, **params)
+def _types(*avals: Aval, **params: Unpack[_Params]) -> list[Aval]:
+    operands, task = _unpacked(avals, params)
+    # A batch axis is divided as in any operand, since a shared one is not divided.
     specs = [tuple(aval.sharding.spec)[: task.batch] for aval in avals]
     spec = [next(filter(None, names), None) for names in zip(*specs, strict=False)]
     sharding = avals[0].sharding.update(spec=jax.P(*spec))
@@ -71,19 +95,24 @@ def _types(*avals: Aval, **params: Any) -> list[Aval]:
 
 
 def _run_on(
-    backend: Callable[[Operands, Task], list[jax.Array]], *arrays: Any, **params: Any
+    backend: Callable[[Operands, Task], list[jax.Array]],
+    *arrays: jax.Array,
+    **params: Unpack[_Params],
 ) -> list[jax.Array]:
-    operands, task = _unpacked(arrays, **params)
+    operands, task = _unpacked(arrays, params)
     if jnp.issubdtype(operands.coords.dtype, jnp.integer):
         operands = operands._replace(coords=operands.coords.astype(jnp.float64))
     if operands.fill is not None:
+        # A fixed fill is put in only now, where `jax_debug_nans` cannot see it.
         lead = operands.result_shapes(task)[0][: task.batch]
         fill = jnp.broadcast_to(operands.fill, (*lead, operands.channels))
         operands = operands._replace(fill=task.plan.fill(fill))
     return backend(operands, task)
 
 
-def _by_order(orders: Sequence[Order], weights: jax.Array) -> list[tuple[Order, Any]]:
+def _by_order(
+    orders: Sequence[Order], weights: jax.Array
+) -> list[tuple[Order, jax.Array]]:
     return [(order, weights[..., j]) for j, order in enumerate(orders)]
 
 
@@ -114,6 +143,7 @@ def _changed_terms(operands: Operands, changes: Operands, task: Task) -> Terms:
         return ((), None) if changes.weights is None else (task.orders, changes.weights)
     moves = changes.coords.astype(operands.dtype)
     if weights is None:
+        # The moves serve as they are, which the kernel has a quicker loop for.
         (order,) = task.orders
         return _surviving(plan, plan.next_orders(order), moves)
     pairs = [] if changes.weights is None else _by_order(task.orders, changes.weights)
@@ -122,8 +152,10 @@ def _changed_terms(operands: Operands, changes: Operands, task: Task) -> Terms:
     return _merged(plan, pairs)
 
 
-def _gathered(coords: Any, data: Any, terms: Terms, task: Task) -> list[jax.Array]:
-    """A gather without a fill, as a list that is empty if it would be zero."""
+def _gathered(
+    coords: jax.Array, data: jax.Array | None, terms: Terms, task: Task
+) -> _Parts:
+    """A gather without a fill."""
     orders, weights = terms
     if data is None or not orders:
         return []
@@ -131,8 +163,10 @@ def _gathered(coords: Any, data: Any, terms: Terms, task: Task) -> list[jax.Arra
     return [gather(Operands(coords, data, weights=weights), own)]
 
 
-def _sums(coords: Any, values: Any, terms: Terms, task: Task) -> list[jax.Array]:
-    """Likewise for the sums of a scatter."""
+def _sums(
+    coords: jax.Array, values: jax.Array | None, terms: Terms, task: Task
+) -> _Parts:
+    """The sums of a scatter."""
     orders, weights = terms
     if values is None or not orders:
         return []
@@ -141,28 +175,34 @@ def _sums(coords: Any, values: Any, terms: Terms, task: Task) -> list[jax.Array]
 
 
 def _slopes(
-    coords: Any, data: Any, values: Any, probes: Sequence[Order], task: Task
-) -> list[jax.Array]:
-    """Likewise for its slopes."""
+    coords: jax.Array,
+    data: jax.Array | None,
+    values: jax.Array | None,
+    probes: Sequence[Order],
+    task: Task,
+) -> _Parts:
+    """The slopes of a scatter."""
     if data is None or values is None or not probes:
         return []
     own = Task(task.plan, task.batch, probes=tuple(probes))
     return scatter(Operands(coords, data, values), own)
 
 
-def _gather_change(operands: Operands, changes: Operands, task: Task) -> list[Any]:
+def _gather_change(operands: Operands, changes: Operands, task: Task) -> _Parts:
     """The parts of a gather's tangent. A change that is None is zero."""
     coords, data, _, weights, _ = operands
     parts = _gathered(coords, changes.data, (task.orders, weights), task)
     if data is not None:
         parts += _gathered(coords, data, _changed_terms(operands, changes, task), task)
     if changes.fill is not None and not task.plan.fixed_fill:
+        # Without orders, a gather is the fill outside and zero inside.
         parts.append(gather(Operands(coords, fill=changes.fill), Task(*task[:2])))
     return parts
 
 
-def _moved_slopes(operands: Operands, moves: jax.Array, task: Task) -> list[jax.Array]:
+def _moved_slopes(operands: Operands, moves: jax.Array, task: Task) -> _Parts:
     """What moving the points adds to the slopes."""
+    # Mixed derivatives serve several probes, and are found once.
     by_probe = [task.plan.next_orders(probe) for probe in task.probes]
     orders = sorted({a for row in by_probe for a in row if not task.plan.vanishes(a)})
     if not orders:
@@ -179,7 +219,7 @@ def _moved_slopes(operands: Operands, moves: jax.Array, task: Task) -> list[jax.
     return [jnp.stack(columns, axis=-1)]
 
 
-def _scatter_change(operands: Operands, changes: Operands, task: Task) -> list[Any]:
+def _scatter_change(operands: Operands, changes: Operands, task: Task) -> list[_Parts]:
     """The parts of each tangent of a scatter."""
     coords, _, values, _, _ = operands
     by_result = []
@@ -197,11 +237,16 @@ def _scatter_change(operands: Operands, changes: Operands, task: Task) -> list[A
     return by_result
 
 
-def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
-    operands, task = _unpacked(primals, **params)
+def _jvp(
+    primals: Sequence[jax.Array],
+    tangents: Sequence[_Tangent],
+    **params: Unpack[_Params],
+) -> tuple[list[jax.Array], list[_Tangent]]:
+    operands, task = _unpacked(primals, params)
     moving = [None if isinstance(t, ad.Zero) else jnp.asarray(t) for t in tangents]
     changes = Operands.named(params["names"], moving)
     if params["names"] == ("coords", "data", "fill"):
+        # Transposing the parts one by one would locate each point once per gradient.
         y, dy = _through_rule(operands, changes, task)
         return [y], [dy]
     if operands.values is None:
@@ -216,11 +261,10 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
     ]
 
 
-def _fill_cotangent(
-    coords: jax.Array, values: jax.Array, task: Task
-) -> list[jax.Array]:
+def _fill_cotangent(coords: jax.Array, values: jax.Array, task: Task) -> _Parts:
     if task.plan.fixed_fill:
         return []
+    # The back end says which points are filled, so that the two agree at an edge.
     one = jnp.ones((1,) * (task.batch + 1), values.dtype)
     filled = gather(Operands(coords, fill=one), Task(*task[:2])) != 0
     return [jnp.where(filled, values, 0).sum(range(task.batch, values.ndim - 1))]
@@ -235,8 +279,10 @@ def _summed_to(shape: Sequence[int], parts: Sequence[jax.Array]) -> jax.Array | 
     return cotangent.sum(shared, keepdims=True) if shared else cotangent
 
 
-def _transpose(cotangents: Sequence[Any], *arrays: Any, **params: Any) -> list[Any]:
-    (coords, data, values, weights, _), task = _unpacked(arrays, **params)
+def _transpose(
+    cotangents: Sequence[_Tangent], *arrays: jax.Array, **params: Unpack[_Params]
+) -> list[jax.Array | None]:
+    (coords, data, values, weights, _), task = _unpacked(arrays, params)
     if ad.is_undefined_primal(coords):
         raise NotImplementedError("sample can be transposed only in its data.")
     given = [None if isinstance(ct, ad.Zero) else jnp.asarray(ct) for ct in cotangents]
@@ -245,7 +291,8 @@ def _transpose(cotangents: Sequence[Any], *arrays: Any, **params: Any) -> list[A
     if task.probes and given[-1] is not None:
         probed = _surviving(task.plan, task.probes, given[-1])
     first = given[0]
-    pulls: dict[str, Callable[[], list[jax.Array]]]
+    # Lazy, because each reads operands that are unknown when another is asked for.
+    pulls: dict[str, Callable[[], _Parts]]
     if values is None:
         pulls = {
             "data": lambda: _sums(coords, first, summed, task),
@@ -271,17 +318,18 @@ def _transpose(cotangents: Sequence[Any], *arrays: Any, **params: Any) -> list[A
 
 def _batch(
     primitive: core.Primitive,
-    axis: Any,
-    arrays: Sequence[Any],
+    axis: _MappedAxis,
+    arrays: Sequence[jax.Array],
     dims: Sequence[int | None],
-    **params: Any,
-) -> tuple[list[Any], list[int | None]]:
+    **params: Unpack[_Params],
+) -> tuple[list[jax.Array], list[int | None]]:
     """One call for the whole mapped axis: more points, or else more images."""
     if all(dim is None for dim in dims):
         results = primitive.bind(*arrays, **params)
         return results, [None] * len(results)
-    _, task = _unpacked(arrays, **params)
+    _, task = _unpacked(arrays, params)
     named = list(zip(params["names"], arrays, dims, strict=True))
+    # As more points, the mapped axis would be summed into one image.
     has_sums = primitive is _scatter_p and task.orders
     if has_sums or any(name in _PER_IMAGE and d is not None for name, _, d in named):
         place, task = 0, task._replace(batch=task.batch + 1)
@@ -298,12 +346,13 @@ def _batch(
             for name, x, dim in named
         ]
     results = _bind(primitive, Operands.named(params["names"], arrays), task)
+    # `alike` has gathered the points' axes, but `vmap` expects its own to be divided.
     if axis.explicit_mesh_axis and place == task.batch:
         results = [_divide(x, place, axis.explicit_mesh_axis) for x in results]
     return results, [place] * len(results)
 
 
-def _divide(array: jax.Array, dim: int, mesh_axis: Any) -> jax.Array:
+def _divide(array: jax.Array, dim: int, mesh_axis: Hashable) -> jax.Array:
     sharding = jax.typeof(array).sharding
     return jax.sharding.reshard(
         array, sharding.update(spec=jax.P(*sharding.spec[:dim], mesh_axis))
@@ -340,8 +389,10 @@ def sample(
 @sample.def_rrule(selective=True)
 def _sample_rrule(
     coords: jax.Array, data: jax.Array, fill: jax.Array, *, task: Task
-) -> Any:
-    def pullback(dy: jax.Array, wanted: tuple[bool, bool, bool]) -> Any:
+) -> tuple[jax.Array, Callable[..., tuple[_RuleTangent | None, ...]]]:
+    def pullback(
+        dy: jax.Array, wanted: tuple[bool, bool, bool]
+    ) -> tuple[_RuleTangent | None, ...]:
         probes = task.plan.next_orders(*task.orders) if wanted[0] else ()
         own = task._replace(orders=task.orders if wanted[1] else (), probes=probes)
         operands = Operands(coords, data if probes else None, dy)
@@ -360,7 +411,9 @@ def _sample_rrule(
 
 
 @sample.def_frule(markers=True)
-def _sample_frule(primals: Any, tangents: Any, *, task: Task) -> Any:
+def _sample_frule(
+    primals: Sequence[jax.Array], tangents: Sequence[_RuleTangent], *, task: Task
+) -> tuple[jax.Array, _RuleTangent]:
     names = ("coords", "data", "fill")
     moving = [t if isinstance(t, jax.Array) else None for t in tangents]
     operands, changes = (Operands.named(names, xs) for xs in (primals, moving))
@@ -368,9 +421,14 @@ def _sample_frule(primals: Any, tangents: Any, *, task: Task) -> Any:
     return gather(operands, task), total(parts) if parts else ZeroTangent()
 
 
-def _through_rule(operands: Operands, changes: Operands, task: Task) -> Any:
+def _through_rule(
+    operands: Operands, changes: Operands, task: Task
+) -> tuple[jax.Array, jax.Array]:
+    """The jvp of `sample` in only what moves, so that its pullback skips the rest."""
+
     def function(moving: dict[str, jax.Array]) -> jax.Array:
         return sample(*(operands.given() | moving).values(), task=task)
 
     at = {name: getattr(operands, name) for name in changes.given()}
-    return jax.jvp(function, [at], [changes.given()])
+    y, dy = jax.jvp(function, [at], [changes.given()])
+    return y, dy
