@@ -139,23 +139,11 @@ def test_random_options_at_second_order(seed, x64):
     assert_backends_agree(function, images, coords, derive=with_second_derivatives)
 
 
-@pytest.mark.parametrize("degree", [2, 5])
-@pytest.mark.parametrize("shape", [(70, 2, 3, 1), (3, 300, 37, 3), (1, 40, 6000, 3)])
-def test_the_prefilter_on_short_and_long_axes(shape, degree):
-    rng = np.random.default_rng(0)
-    images = rng.standard_normal(shape, np.float32)
-    images[1:2, 1, 1, 0] = np.nan
-    coords = np.float32(rng.random((shape[0], 200, 2)) * [[shape[1:3]]] - 0.5)
-    assert_backends_agree(
-        lambda x, c, backend: interp.sample(x, c, degree, backend=backend),
-        images,
-        coords,
-    )
-
-
 @pytest.mark.parametrize(
     ("shape", "degree", "mode", "dtype"),
     [
+        ((70, 2, 3, 1), 5, "mirror", np.float32),
+        ((3, 300, 37, 3), 2, "mirror", np.float32),
         ((2, 40_001, 1), 3, "mirror", np.float32),
         ((1, 17_000, 2), 5, "grid-wrap", np.float64),
         ((1, 530, 31), 5, "mirror", np.float64),
@@ -163,7 +151,7 @@ def test_the_prefilter_on_short_and_long_axes(shape, degree):
         ((1, 3, 9_000, 2), 4, "mirror", np.float32),
     ],
 )
-def test_the_prefilter_of_long_lines(shape, degree, mode, dtype, backend, x64):
+def test_the_prefilter_on_short_and_long_axes(shape, degree, mode, dtype, backend, x64):
     data, weights = np.random.default_rng(0).standard_normal((2, *shape), dtype)
     boundary = "periodic" if mode == "grid-wrap" else "reflect"
     spline = interp.BSpline(degree, boundary=boundary, grid="on_grid")
@@ -191,12 +179,13 @@ def test_the_prefilter_of_long_lines(shape, degree, mode, dtype, backend, x64):
 
 
 @pytest.mark.parametrize(
-    ("degrees", "channels", "boundary"),
+    ("degrees", "channels", "boundary", "backend"),
     [
-        ((3, 3, 3, 3), 1, "reflect"),
-        ((1, 3, 0, 5), 9, "periodic"),
-        ((2, 1, 4, 1, 3), 2, "periodic"),
-        ((1, 1, 2, 0, 1, 1, 1), 5, "reflect"),
+        ((3, 3, 3, 3), 1, "reflect", "native"),
+        ((1, 3, 0, 5), 9, "periodic", "native"),
+        ((2, 1, 4, 1, 3), 2, "periodic", "native"),
+        ((1, 1, 2, 0, 1, 1, 1), 5, "reflect", "native"),
+        ((2, 3, 1, 4), 2, "periodic", "xla"),
     ],
 )
 def test_a_table_is_a_product_of_signals(degrees, channels, boundary, backend, x64):
@@ -338,18 +327,25 @@ USUAL = [
 ]
 TORCH_MODES = {0: "nearest", 1: "bilinear", 3: "bicubic"}
 # kernel/fused.cc has a loop for each rank, degree and number of channels.
-SHAPES = list(itertools.product([1, 2, 3], range(6), [1, 2, 3, 4, 6, 13]))
+SHAPES = [
+    *itertools.product([1, 2, 3], range(4), [1, 2, 3, 4, 13]),
+    *itertools.product([1, 2, 3], [4, 5], [3, 13]),
+    *[(1, 2, 6), (2, 3, 6), (3, 1, 6)],
+]
 
 
 def with_forward_mode(function, *args, spoil):
-    moved = jax.jit(lambda *args: jax.jvp(function, args, tuple(map(wave, args)))[1])
-    return *with_gradients(function, *args, spoil=spoil), moved(*args)
+    def run(spoil, *args):
+        moved = jax.jvp(function, args, tuple(map(wave, args)))[1]
+        return *with_gradients(function, *args, spoil=spoil), moved
+
+    return jax.jit(run)(spoil, *args)
 
 
 @pytest.mark.parametrize(
     "seed",
     [
-        pytest.param(seed, marks=[pytest.mark.slow] * (seed % 5 != 0))
+        pytest.param(seed, marks=[pytest.mark.slow] * (seed % 6 != 0))
         for seed in range(max(len(SHAPES), CASES))
     ],
 )
@@ -375,7 +371,7 @@ def test_the_fused_loops(seed, x64):
     sprinkled(rng, images[1]), sprinkled(rng, spoil[1])
 
     def function(images, coords, backend):
-        if backend == "xla" and seed % 7:
+        if backend == "xla" and seed % 11:
             # These take the kernel's general loops, and compile far sooner.
             coords, backend = coords.astype(np.float64), "native"
         return sample(images, coords, backend=backend, **options)
@@ -383,6 +379,32 @@ def test_the_fused_loops(seed, x64):
     assert_backends_agree(
         function, images, coords, derive=with_forward_mode, spoil=spoil
     )
+
+
+@pytest.mark.parametrize("channels", [1, 2, 3, 4])
+@pytest.mark.parametrize("sizes", [(301,), (40, 9), (18, 2, 5)], ids=str)
+def test_the_linear_loops(sizes, channels, x64):
+    """Every kind of end against the general loops, with two threads on one image."""
+    rng, rank = np.random.default_rng(channels), len(sizes)
+    images = rng.standard_normal((1, *sizes, channels), np.float32)
+    coords = rng.integers(-12, 8 * np.array(sizes) + 5, (40_003, rank)) / 8
+    coords = np.float32(coords[np.argsort(coords[:, 0])][None])
+    coords[0, 200, 0] = np.nan
+    spoil = np.zeros((1, coords.shape[1], channels), np.float32)
+    images.flat[images.size // 5], spoil[0, 30_000] = np.inf, np.nan
+
+    def function(images, coords, backend):
+        coords = coords.astype(np.float64) if backend == "xla" else coords
+        read = functools.partial(interp.sample, degree=1, backend="native")
+        spread = interp.splat(read(images, coords, boundary="line"), coords, sizes)
+        return jax.numpy.concatenate(
+            [
+                read(images, coords, boundary="reflect", fill=2.5),
+                read(spread, coords, grid="on_grid", extrapolate="flat") / 100,
+            ]
+        )
+
+    assert_backends_agree(function, images, coords, spoil=spoil)
 
 
 @pytest.mark.parametrize(

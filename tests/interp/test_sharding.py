@@ -1,3 +1,5 @@
+import functools
+
 import chex
 import jax
 import numpy as np
@@ -24,10 +26,15 @@ def step(backend, how="plain"):
     return jax.jit(jax.value_and_grad(lambda *args: (warp(*args) ** 2).sum(), (0, 1)))
 
 
+@functools.cache
+def on_one_device():
+    return step("auto")(IMAGES, THETA)
+
+
 @pytest.mark.parametrize("how", ["plain", "shard_map", "vmap"])
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 def test_a_sharded_batch_is_not_gathered(axis_type, how, backend):
-    expected = step(backend)(IMAGES, THETA)
+    expected = on_one_device()
     mesh = jax.make_mesh((4,), ("data",), (axis_type,), devices=jax.devices("cpu"))
     args = jax.device_put((IMAGES, THETA), NamedSharding(mesh, jax.P("data")))
     with jax.set_mesh(mesh):
