@@ -117,6 +117,7 @@ class Two(Layer):
     second: object
 
 
+total = jax.jit(lambda model: model(X).sum())
 MLP = eqx.nn.MLP(3, 3, 4, 1, key=KEY)
 
 
@@ -127,23 +128,30 @@ MLP = eqx.nn.MLP(3, 3, 4, 1, key=KEY)
         lambda a: Chain(layers=(Chain(a),) * 2),
         lambda a: Chain(Residual(a), last=Chain(a)),
         lambda a: Chain(a, jnp.tanh).set(1, a),
+        lambda a: jax.jit(lambda m: m)(Chain(a, jnp.sin, a, a))[2:],
+        lambda a: jax.jit(lambda m: m)(Chain(a, a, a)).set(0, jnp.sin),
         lambda a: Two(a, {"inner": [a]}),
     ],
 )
 @pytest.mark.parametrize("layer", [DENSE, MLP], ids=["ours", "equinox"])
-def test_a_layer_that_stands_twice_is_refused(use, layer):
+def test_a_layer_that_stands_twice_is_not_trained(use, layer, standard_promotion):
     with pytest.raises(ValueError, match=r"is tied to .*copy\.deepcopy"):
-        use(layer)
+        jax.grad(total)(use(layer))
 
 
 def test_also_if_the_model_is_made_under_a_transform():
+    model = jax.jit(lambda weight: Chain(*[Dense(2 * weight)] * 2))(DENSE.weight)
     with pytest.raises(ValueError, match=r"layers\[0\] is tied to layers\[1\]"):
-        jax.eval_shape(lambda key: Chain(*[Dense.init(3, 3, key=key)] * 2), KEY)
+        jax.grad(total)(model)
 
 
 def test_what_no_update_would_untie_may_stand_twice():
     alike = copy.deepcopy(DENSE), Dense(DENSE.weight), freeze(DENSE), freeze(DENSE)
-    assert len(Chain(DENSE, *alike, *[Chain(jnp.sin)] * 2)) == 7
+    tied = Chain(DENSE, DENSE)
+    np.testing.assert_allclose(total(tied), DENSE(DENSE(X)).sum(), rtol=1e-5)
+    untied = tied[1:], tied.set(0, freeze(DENSE)), freeze(tied)
+    for model in Chain(DENSE, *alike, *[Chain(jnp.sin)] * 2), *untied:
+        jax.eval_shape(jax.grad(total), model)
     expected = jax.grad(lambda d: d(d(X)).sum())(DENSE)
 
     def twice(dense):

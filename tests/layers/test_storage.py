@@ -107,7 +107,7 @@ def test_no_cut_and_no_flipped_bit_gives_other_numbers(path):
             r"layers\[0\]\.bias has shape \(3,\)",
         ),
         (lambda m: astype(m, jnp.float32), r"layers\[0\]\.weight .*bfloat16"),
-        (lambda m: m.set(1, m[0].replace()), r"it has no .*layers\[1\]\.weight"),
+        (lambda m: m.set(1, m[0]), r"it has no .*layers\[1\]\.weight"),
         (lambda m: m[1:], r"layers\[0\]\.bias, which the model lacks"),
     ],
 )
@@ -120,9 +120,9 @@ def test_another_model_is_refused(path, change, message):
 def test_named_entries_may_be_renamed_but_not_swapped(path):
     first, second = Dense(jnp.ones((1, 1))), Dense(jnp.zeros((1, 1)))
     save(path, Chain(body=freeze(first), head=second))
-    assert load(path, Chain(body=second, out=second.replace()))["body"].weight == 1
+    assert load(path, Chain(body=second, out=second))["body"].weight == 1
     with pytest.raises(ValueError, match=r"model\.head\.weight is model\.layers\[1\]"):
-        load(path, Chain(head=first, body=second))
+        load(path, Chain(head=first, body=first))
 
 
 @pytest.mark.parametrize(

@@ -10,11 +10,12 @@ import jax
 from chainrax._support.leaves import PyTree
 from chainrax._support.paths import Keys
 from chainrax.layers._base.entries import as_given, as_layer, is_bare
-from chainrax.layers._base.guards import refuse_ties
 from chainrax.layers._base.inner_call import call_inner
 from chainrax.layers._base.keywords import check_key, check_keywords
 from chainrax.layers._base.layer import Layer, constant
 from chainrax.layers._base.layer_path import inside, locate
+from chainrax.layers._base.state import refuse_gradient
+from chainrax.layers._base.ties import Tie, find_ties, is_of_a_variable, tie_error
 
 _UNSET: Any = object()
 
@@ -42,8 +43,8 @@ class Chain(Layer, init=False):
     Raises:
         TypeError: If an entry cannot be called, has state, or is a function that
             captures a layer and so would hide its parameters from training.
-        ValueError: If a layer or an NNX variable stands twice, because training would
-            untie the two.
+        ValueError: If NNX weights are tied, because training would untie them. For a
+            layer that stands twice, the error comes when a call is differentiated.
 
     Examples:
         >>> import jax, jax.numpy as jnp
@@ -63,6 +64,8 @@ class Chain(Layer, init=False):
     layers: tuple[Any, ...]
     names: tuple[str | None, ...] = constant()
     strict: bool = constant()
+    # Found when the Chain is made, because JAX's copies no longer show them.
+    _ties: tuple[Tie, ...] = constant((), kw_only=True)
     _only_calls_entries: ClassVar[bool] = True
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -78,6 +81,7 @@ class Chain(Layer, init=False):
         strict: bool = False,
         layers: Sequence[Any] = _UNSET,
         names: Sequence[str | None] = (),
+        _ties: tuple[Tie, ...] = (),
         **named: Callable[..., Any],
     ) -> None:
         if not isinstance(strict, bool) or callable(names):
@@ -87,7 +91,7 @@ class Chain(Layer, init=False):
             )
         if layers is _UNSET:
             names = [None] * len(entries) + list(named)
-            refuse_ties({"layers": [*entries, *named.values()]}, "Chain")
+            _ties = _ties_among([*entries, *named.values()])
             layers = tuple(
                 as_layer(entry, f"Chain: layers[{index}]")
                 for index, entry in enumerate((*entries, *named.values()))
@@ -100,8 +104,9 @@ class Chain(Layer, init=False):
         elif type(layers) in (tuple, list):
             # JAX comes here with a tuple, whose placeholders must pass as they are.
             is_raw = callable if type(layers) is list else is_bare
-            if type(layers) is list or len(set(map(id, layers))) < len(layers):
-                refuse_ties({"layers": layers}, "Chain")
+            repeats = len(set(map(id, layers))) < len(layers)
+            if type(layers) is list or (repeats and not _ties):
+                _ties = _ties_among(layers)
             layers = tuple(
                 as_layer(entry, f"Chain: layers[{index}]") if is_raw(entry) else entry
                 for index, entry in enumerate(layers)
@@ -114,6 +119,7 @@ class Chain(Layer, init=False):
         object.__setattr__(self, "layers", layers)
         object.__setattr__(self, "names", tuple(names) if any(names) else ())
         object.__setattr__(self, "strict", strict)
+        object.__setattr__(self, "_ties", _ties)
 
     def __call__(
         self, x: PyTree, *, key: jax.Array | None = None, **options: object
@@ -123,6 +129,10 @@ class Chain(Layer, init=False):
         Any other keyword goes to the entries that take it, and some entry must.
         """
         check_keywords(self, options)
+        # Until it is trained, a layer may stand twice without harm.
+        for tie in self._ties:
+            if (second := tie[1][0]) < len(self):
+                refuse_gradient(self.layers[second], _tie_error(tie))
         if key is not None:
             check_key(locate(self), key)
         for index, (name, layer) in enumerate(self._items()):
@@ -156,7 +166,10 @@ class Chain(Layer, init=False):
                 for k in (key.start, key.stop)
             ]
             key = slice(start, stop, key.step)
-            return self.replace(layers=self.layers[key], names=self.names[key])
+            ties = _moved(self._ties, range(len(self))[key])
+            return self.replace(
+                layers=self.layers[key], names=self.names[key], _ties=ties
+            )
         return as_given(self.layers[self._position(key)])
 
     def set(self, key: int | str, entry: Callable[..., Any]) -> Self:
@@ -170,9 +183,10 @@ class Chain(Layer, init=False):
         """
         index = self._position(key)
         before, after = self.layers[:index], self.layers[index + 1 :]
-        refuse_ties({"layers": [*before, entry, *after]}, "Chain")
+        kept = _moved(self._ties, [-1 if k == index else k for k in range(len(self))])
+        ties = tuple(sorted({*kept, *_ties_among([*before, entry, *after])}))
         layer = as_layer(entry, f"Chain: layers[{index}]")
-        return self.replace(layers=(*before, layer, *after))
+        return self.replace(layers=(*before, layer, *after), _ties=ties)
 
     def _position(self, key: int | str) -> int:
         if isinstance(key, str):
@@ -188,8 +202,8 @@ class Chain(Layer, init=False):
         return self.layers
 
     def _settings(self) -> dict[str, object]:
-        found = super()._settings()
-        return {name: found[name] for name in found if name not in ("names", "strict")}
+        found = super()._settings().items()
+        return {n: x for n, x in found if n not in ("names", "strict", "_ties")}
 
     def _items(self) -> list[tuple[str | None, Any]]:
         return list(zip(self.names or [None] * len(self), self.layers, strict=True))
@@ -204,3 +218,27 @@ class Chain(Layer, init=False):
             return [("layers", self.layers)]
         entries = [(name, as_given(layer)) for name, layer in self._items()]
         return [*entries, ("strict", True)] if self.strict else entries
+
+
+def _ties_among(entries: Sequence[PyTree]) -> tuple[Tie, ...]:
+    ties = tuple(sorted(find_ties(entries)))
+    for tie in filter(is_of_a_variable, ties):
+        raise _tie_error(tie)
+    return ties
+
+
+def _tie_error(tie: Tie) -> ValueError:
+    count = max(tie[0][0], tie[1][0]) + 1
+    return tie_error("Chain", [f"layers[{index}]" for index in range(count)], tie)
+
+
+def _moved(ties: tuple[Tie, ...], kept: Sequence[int]) -> tuple[Tie, ...]:
+    """The ties that are left if a new Chain has the old entries `kept`, in order."""
+    places: dict[tuple[object, str], list[tuple[int, str]]] = {}
+    for first, second, kind in ties:
+        places.setdefault((first, kind), [first]).append(second)
+    left = [
+        ([(kept.index(index), path) for index, path in group if index in kept], kind)
+        for (_, kind), group in places.items()
+    ]
+    return tuple(sorted((xs[0], x, kind) for xs, kind in left for x in xs[1:]))

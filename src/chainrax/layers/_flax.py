@@ -7,8 +7,8 @@ from flax import struct
 
 from chainrax._support.leaves import PyTree
 from chainrax.layers._base.entries import as_layer
-from chainrax.layers._base.guards import stateful_error
 from chainrax.layers._base.layer import Layer
+from chainrax.layers._base.state import stateful_error
 from chainrax.layers._constants.static_function import unwrap
 
 

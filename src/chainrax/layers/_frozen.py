@@ -8,9 +8,9 @@ from chainrax._support.masks import as_mask
 from chainrax._support.parameters import frozen_leaves, is_frozen
 from chainrax._support.paths import Keys
 from chainrax.layers._base.entries import as_given, as_layer
-from chainrax.layers._base.guards import holding, refuse_state
 from chainrax.layers._base.layer import Layer
 from chainrax.layers._base.layer_path import locate
+from chainrax.layers._base.state import holding, refuse_state
 from chainrax.rules import ignore_derivatives
 
 Tree = TypeVar("Tree")

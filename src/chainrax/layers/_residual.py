@@ -14,11 +14,11 @@ from chainrax.layers._base.entries import (
     as_given,
     as_layer,
 )
-from chainrax.layers._base.guards import refuse_ties
 from chainrax.layers._base.inner_call import call_inner
 from chainrax.layers._base.keywords import check_keywords
 from chainrax.layers._base.layer import Layer
 from chainrax.layers._base.layer_path import inside, locate
+from chainrax.layers._base.ties import refuse_ties
 
 
 class Residual(Layer):

@@ -15,11 +15,11 @@ from chainrax._support.validation import check_batches, sizes_per_axis, spatial_
 from chainrax.layers._base.dtypes import match_inputs
 from chainrax.layers._base.entries import as_layer
 from chainrax.layers._base.fields import pixel_centres
-from chainrax.layers._base.guards import refuse_ties
 from chainrax.layers._base.inner_call import call_inner
 from chainrax.layers._base.keywords import check_keywords
 from chainrax.layers._base.layer import Layer, constant
 from chainrax.layers._base.layer_path import inside, locate
+from chainrax.layers._base.ties import refuse_ties
 from chainrax.layers._warps import (
     Affine,
     FreeForm,

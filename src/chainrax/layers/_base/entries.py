@@ -11,9 +11,9 @@ from flax import serialization
 from chainrax._support.leaves import Leaf, PyTree, is_array, is_differentiable
 from chainrax._support.parameters import floats_are_settings, is_instance
 from chainrax._support.paths import Keys
-from chainrax.layers._base.guards import refuse_state
 from chainrax.layers._base.layer import Layer
 from chainrax.layers._base.nodes import is_leaf, map_nodes
+from chainrax.layers._base.state import refuse_state
 from chainrax.layers._constants.by_name import picklable
 from chainrax.layers._constants.captures import is_function
 from chainrax.layers._constants.foreign import with_comparable_functions

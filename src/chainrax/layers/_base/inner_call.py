@@ -12,9 +12,9 @@ from chainrax._support.leaves import Leaf, PyTree, is_array, is_differentiable
 from chainrax._support.messages import describe, name_of
 from chainrax.layers._base.dtypes import float_dtypes, match_inputs
 from chainrax.layers._base.entries import as_given, refuse_linen
-from chainrax.layers._base.guards import holding, refuse_state
 from chainrax.layers._base.keywords import keywords_for
 from chainrax.layers._base.layer_path import current_path
+from chainrax.layers._base.state import holding, refuse_state
 from chainrax.rules import hook, strict
 
 

@@ -14,9 +14,10 @@ from flax import struct
 from chainrax._support.leaves import PyTree
 from chainrax._support.messages import describe
 from chainrax._support.parameters import holds_parameters
-from chainrax.layers._base.guards import holding, refuse_ties, traced_state
 from chainrax.layers._base.layer_path import locate
 from chainrax.layers._base.repr import layer_repr
+from chainrax.layers._base.state import holding, traced_state
+from chainrax.layers._base.ties import refuse_ties
 from chainrax.layers._constants.by_name import picklable
 from chainrax.layers._constants.captures import package_of
 from chainrax.layers._constants.hashable import as_static

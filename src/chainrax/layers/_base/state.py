@@ -1,4 +1,4 @@
-"""Refusing what JAX would lose when it takes a model apart: state, and ties."""
+"""Refusing state that JAX would lose, or train, once it has copied a model."""
 
 import contextlib
 from collections.abc import Iterator
@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, NoReturn
 
 import jax
 
-from chainrax._support.jax_internals.traces import is_argument, is_tracer
-from chainrax._support.leaves import PyTree, is_array, is_inexact
+from chainrax._support.jax_internals.traces import is_tracer
+from chainrax._support.leaves import PyTree, is_inexact
 from chainrax._support.parameters import (
     is_frozen,
     is_instance,
@@ -88,7 +88,7 @@ def holding(states: list[_State], layer: PyTree, where: str) -> Iterator[None]:
     """Refuse a call that changes `states`, or that would have them trained."""
     for state in states:
         if not state.is_frozen:
-            _refuse_gradient(state, layer, where)
+            refuse_gradient(state.node, _untrainable_error(state, layer, where))
     before = [state.node.get_raw_value() for state in states]
     yield
     changed = [
@@ -102,18 +102,23 @@ def holding(states: list[_State], layer: PyTree, where: str) -> Iterator[None]:
         raise stateful_error(where, layer, str(changed[0][0]))
 
 
-def _refuse_gradient(state: _State, layer: PyTree, where: str) -> None:
-    """Only a rule can tell, since a `jit` around the call hides a `grad` around it."""
-    tracers = [x for x in jax.tree.leaves(state.node) if is_tracer(x) and is_inexact(x)]
-    message = (
+def _untrainable_error(state: _State, layer: PyTree, where: str) -> TypeError:
+    return TypeError(
         f"{where}: {type(layer).__name__} has state ({state}), which would get a "
         "gradient and be trained like a parameter. Wrap its module in layers.freeze."
     )
 
-    def refuse(*_: object) -> NoReturn:
-        raise TypeError(message)
 
-    if tracers:
+def refuse_gradient(tree: PyTree, error: Exception) -> None:
+    """Raise `error` if `tree` is being differentiated, or as soon as it is.
+
+    Only a rule can tell, since a `jit` around the call hides a `grad` around that.
+    """
+
+    def refuse(*_: object) -> NoReturn:
+        raise error
+
+    if tracers := [x for x in jax.tree.leaves(tree) if is_tracer(x) and is_inexact(x)]:
         tripwire = jax.custom_jvp(lambda x: x)
         tripwire.defjvp(refuse)
         tripwire(tracers)
@@ -128,40 +133,3 @@ def stateful_error(where: str, module: object, state: str) -> TypeError:
         "inside it. To hold an NNX module still, call its eval() and wrap it in "
         "layers.freeze. For dropout, layers.Dropout takes a key instead."
     )
-
-
-def refuse_ties(parts: dict[str, PyTree], owner: str) -> None:
-    """Refuse a layer or an NNX variable that stands twice among some named parts."""
-    leaves = jax.tree_util.tree_leaves([*parts.values()])
-    # JAX comes here whenever it rebuilds a layer. A tie shows as a repeated leaf.
-    if len(set(map(id, leaves))) == len(leaves):
-        return
-    first: dict[int, tuple[str, bool]] = {}
-    for name, part in parts.items():
-        for path, node, frozen in _shareable(name, part, False):
-            other, other_frozen = first.setdefault(id(node), (path, frozen))
-            if other != path and not (frozen and other_frozen):
-                kind = "NNX variable" if is_variable(node) else type(node).__name__
-                raise ValueError(
-                    f"{owner}: {other} is tied to {path}: they are one {kind}. JAX "
-                    "would treat them as two, and the first update would untie them. "
-                    "To share it, keep it in one field of a layer that uses it twice. "
-                    "For two that start alike, use copy.deepcopy."
-                )
-
-
-def _shareable(path: str, node: Any, frozen: bool) -> Iterator[tuple[str, Any, bool]]:
-    """The nodes whose identity means that their parameters are shared.
-
-    One array in two layers does not: two biases may well start from the same zeros.
-    Nor does a frozen layer beside its trained self, as a teacher is beside its student.
-    """
-    frozen = frozen or is_frozen(node)
-    is_layer = callable(node) and not is_instance(node, "flax.nnx", "Module")
-    if is_variable(node) or (is_layer and not frozen):
-        floats = [x for x in jax.tree.leaves(node) if is_array(x) and is_inexact(x)]
-        # A model put together inside a loss adds up the gradients of both places.
-        if not all(map(is_argument, floats)):
-            yield path, node, frozen
-    for step, child in children(node):
-        yield from _shareable(path + step, child, frozen)
