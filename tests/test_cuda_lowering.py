@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from chainrax import interp, layers, regularizers
+from chainrax.cli import main
 from chainrax.interp._backends import native
 from chainrax.interp._backends.cuda import launcher, nvrtc
 from tests.operations import IMAGES, OPERATIONS
@@ -98,3 +99,10 @@ def test_what_only_a_gpu_could_run_is_refused_on_a_cpu(monkeypatch):
     traced = jax.jit(lambda x: interp.sample(x, x, 0, backend="native")).trace(IMAGES)
     with pytest.raises(ValueError, match="cannot run on a CPU: a reason"):
         traced.lower(lowering_platforms=("cpu",))
+
+
+def test_info_says_what_a_gpu_uses_and_why(capsys):
+    assert main(["info"]) == 0
+    in_use, on_request = capsys.readouterr().out.splitlines()[-2:]
+    assert re.search("on GPUs: xla .*never run on a card", in_use)
+    assert on_request == f'backend="native" on GPUs {launcher.status()}'

@@ -72,8 +72,9 @@ struct Window {
 template <int K>
 DEVICE void Weigh(const Place& place, Window& window) {
   constexpr Axis a = kAxes[K];
-  // Between the knots, a weight of zero is only one that was rounded.
-  const bool is_between = a.width > 2 && 2 * place.t != floor(2 * place.t);
+  // Rounding may not decide which taps count. A weight has roots only where 2t is
+  // whole, and there one that is not zero is at least 1/3840.
+  const Real least = 2 * place.t == floor(2 * place.t) ? Real(1e-5) : 0;
   Real chain = 1;
   CHAINRAX_UNROLL
   for (int order = 0; order <= a.highest_order; ++order, chain *= place.sign) {
@@ -85,9 +86,8 @@ DEVICE void Weigh(const Place& place, Window& window) {
       for (int power = a.width - 2 - order; power >= 0; --power) {
         w = w * place.t + kPolynomials[K][order][tap][power];
       }
-      w = order ? w * chain : a.is_convex ? max(w, Real(0)) : w;
-      window.weight[order][tap] = w;
-      window.counts[order] |= unsigned(w != 0 || (is_between && chain != 0)) << tap;
+      window.counts[order] |= unsigned(chain != 0 && max(w, -w) >= least) << tap;
+      window.weight[order][tap] = order ? w * chain : a.is_convex ? max(w, Real(0)) : w;
     }
   }
   CHAINRAX_UNROLL
