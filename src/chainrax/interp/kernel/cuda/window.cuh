@@ -54,7 +54,7 @@ DEVICE Place Locate(Coord given) {
   if (a.width % 2 && !a.ties_to_even && x - whole >= Coord(0.5)) whole += 1;
   const int index = int(whole) + a.origin;
   int anchor = min(max(index, a.first_anchor), a.last_anchor);
-  if (a.last_from_left && x == Coord(a.size - 1 - a.origin)) anchor -= 1;
+  if (a.last_from_left && index == a.size - 1 && x == whole) anchor -= 1;
   const Coord t = (x - whole) + Coord(index - anchor);
   return {anchor, Real(t), sign, is_filled || is_nan, is_nan};
 }
