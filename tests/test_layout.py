@@ -23,7 +23,7 @@ MAY_IMPORT = {
 }
 # A product may use the private names of the packages that it is built on. In return,
 # the `__init__.py` of the first of those exports it.
-BUILT_ON = {"_explain": ["rules"], "_audit": ["check", "_explain"]}
+BUILT_ON = {"_explain": ["rules"], "_audit": ["check", "rules", "_explain"]}
 PUBLIC = [name for name in MAY_IMPORT if not name.startswith("_")]
 MODULES = {
     ".".join(path.relative_to(SOURCE.parent).with_suffix("").parts): path
@@ -34,7 +34,7 @@ UNSTABLE = ("jax.core", "jax.extend", "jax.interpreters", "jax.experimental")
 MAY_USE_UNSTABLE_JAX = {
     "chainrax.rules._lowering.linear_primitive",
     "chainrax.rules._lowering.shared_outputs",
-    "chainrax._audit.tap",
+    "chainrax._audit.recording.tap",
     "chainrax.interp._core.dispatch",
     "chainrax.interp._core.prefilter",
     "chainrax.interp._core.primitives",

@@ -1,5 +1,6 @@
 """The audit finds each kind of rule under each transform, and changes nothing."""
 
+import dataclasses
 import functools
 import gc
 import inspect
@@ -14,9 +15,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax.export import export
 from jax.sharding import PartitionSpec as P
 
 import chainrax as cr
+from chainrax._audit.recording import sampling
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 slow = pytest.mark.slow
@@ -159,6 +162,69 @@ def test_one_wrong_turn_among_many(turns, is_wrong, loop):
     (report,) = cr.audit(loop, rule, np.roll(points, 7)).reports
     assert (report.status, report.calls) == ("fail", turns)
     assert is_wrong(report.args[0])
+
+
+def by_axis():
+    total = jax.custom_vjp(lambda x, axis: jnp.cumsum(x, axis), nondiff_argnums=(1,))
+    total.defvjp(
+        lambda x, axis: (total(x, axis), None),
+        lambda axis, _, dy: (jax.lax.cumsum(dy, 1, reverse=True),),
+    )
+    return total, -1, -2
+
+
+def by_function(right, wrong):
+    times = jax.custom_jvp(lambda factor, x: factor() * x, nondiff_argnums=(0,))
+    times.defjvp(lambda factor, x, dx: (factor() * x[0], dx[0]))
+    return lambda x, factor: times(factor, x), right, wrong
+
+
+@dataclasses.dataclass
+class Gain:
+    value: float
+
+    def __call__(self):
+        return self.value
+
+
+SETTINGS = {
+    "equal hashes": by_axis,
+    "one factory": lambda: by_function(*((lambda k=k: k) for k in (1, 2))),
+    "closures": lambda: by_function(*map(lambda k: lambda: k, (1.0, 1.01))),
+    "no hash": lambda: by_function(Gain(1.0), Gain(1.01)),
+}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[slow] * (n > 0)) for n, x in enumerate(SETTINGS)]
+)
+def test_calls_that_differ_only_in_a_setting_are_each_checked(name):
+    rule, right, other = SETTINGS[name]()
+    result = cr.audit(
+        lambda x: [rule(x, k) for k in (right, other, right)], np.outer(X, X)
+    )
+    assert result.status == "fail"
+
+
+@slow
+def test_a_setting_is_checked_as_it_was_at_the_call():
+    rule, gain, _ = by_function(Gain(2.0), None)
+
+    def program(x):
+        rule(x, gain)
+        gain.value = 1.0
+
+    assert cr.audit(program, X).status == "fail"
+
+
+def test_settings_that_found_no_room_are_no_pass(monkeypatch):
+    monkeypatch.setattr(sampling, "_KINDS", 1)
+    rule, _, _ = by_function(None, None)
+    (report,) = cr.audit(
+        lambda x: [rule(x, lambda: 1), rule(x, lambda: 1.0)], X
+    ).reports
+    assert report.status == "unchecked"
+    assert "different settings" in report.reason
 
 
 def test_rules_from_one_factory_are_told_apart():
@@ -305,7 +371,8 @@ def test_code_that_cannot_call_back_shares_no_trace_with_code_that_does():
 
     def program(x):
         compiled(x), jnp.logaddexp(x[0], x[1])
-        exported = jax.export.export(compiled)(x)
+        exported = export(compiled)(x)  # imported before the audit began
+        assert exported.serialize()
         assert "callback" not in exported.mlir_module()
         return (
             exported.call(x),
@@ -366,7 +433,8 @@ def masked(tangent_of_mask):
         (jax.grad(masked(lambda _: None)), "pass"),
         pytest.param(masked(lambda _: None), "pass", marks=slow),
         pytest.param(lambda x: masked(lambda _: None)(x, x), "fail", marks=slow),
-        pytest.param(jax.grad(masked(lambda d: -d)), "fail", marks=slow),
+        pytest.param(jax.grad(masked(lambda d: -d)), "pass", marks=slow),
+        pytest.param(masked(lambda d: -d), "fail", marks=slow),
     ],
 )
 def test_only_what_is_differentiated_needs_a_derivative(program, status):

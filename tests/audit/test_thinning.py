@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import chainrax as cr
-from chainrax._audit.thinning import thinning
+from chainrax._audit.recording.thinning import thinning
 
 STEPS = 200
 LARGE = (512, 512)
@@ -50,7 +50,7 @@ def test_few_steps_are_recorded_and_a_late_fault_is_still_found(jit):
 
     result = audited(program)
     np.testing.assert_array_equal(result.value, program())
-    assert 100 < calls(result)["square"] < 140
+    assert 32 < calls(result)["square"] < 60
     assert result.status == "fail"
 
 
@@ -73,7 +73,7 @@ def test_each_trace_is_made_once_and_has_its_own_early_calls():
     result = audited(program)
     assert traces == ["train", "test"]
     np.testing.assert_array_equal(result.value, 6 + 2)
-    assert calls(result)["relu"] < 140
+    assert calls(result)["relu"] < 60
     assert calls(result)["relu6"] == 1
 
 
@@ -90,10 +90,22 @@ def test_other_programs_are_recorded_in_every_step(why):
         step, x = jax.jit(body), jnp.ones((2, 2) if why == "small" else LARGE)
         step = jax.grad(step) if why == "transformed" else step
         with jax.debug_nans(True) if why == "debug_nans" else contextlib.nullcontext():
-            return [step(x) for _ in range(140)][-1]
+            return [step(x) for _ in range(50)][-1]
 
-    assert calls(audited(program)) == {"relu": 140}
-    assert len(seen) == 140 * (why == "own effect")
+    assert calls(audited(program)) == {"relu": 50}
+    assert len(seen) == 50 * (why == "own effect")
+
+
+def test_a_nan_gradient_is_seen_in_a_step_that_is_not_recorded():
+    def program():
+        step = jax.jit(jax.grad(lambda x: jnp.sqrt(x**2).sum()))
+        return [step(jnp.full(LARGE, n - 90.0))[0, 0] for n in range(100)]
+
+    result = audited(program)
+    assert np.isnan(result.value).sum() == 1
+    (report,) = result.reports
+    assert (report.status, report.findings[0].kind) == ("fail", "nan")
+    assert report.calls < 60
 
 
 def test_the_function_passes_for_a_jitted_one():

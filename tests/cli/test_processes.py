@@ -2,10 +2,7 @@
 
 import json
 import os
-import shlex
 import signal
-import subprocess
-import sys
 import time
 
 import pytest
@@ -21,48 +18,6 @@ def make(body):
     return rule
 """
 SQUARE = RULE + "square = make(lambda x: x**2)"
-PROGRAM = """
-import os, sys
-os.environ["JAX_ENABLE_X64"] = "1"
-import chainrax.regularizers, equinox as eqx, jax, jax.numpy as jnp
-
-@eqx.filter_custom_jvp
-def cube(x):
-    return x**3
-cube.def_jvp(lambda x, dx: (x[0] ** 3, 2 * x[0] ** 2 * dx[0]))
-
-@jax.custom_jvp
-def rounded(x):
-    return jnp.round(x)
-rounded.defjvps(lambda dx, y, x: dx)
-
-if __name__ == "__main__":
-    loss = lambda x: cube(x).sum() + rounded(x).sum()
-    print("ran with", sys.argv[1:], jax.jit(jax.grad(loss))(jnp.ones(2)).dtype)
-    os.chdir("/")
-"""
-
-
-@pytest.fixture
-def start(tmp_path):
-    def start(files, words):
-        for name, text in files.items():
-            (tmp_path / name).parent.mkdir(exist_ok=True)
-            (tmp_path / name).write_text(text)
-        command = [sys.executable, "-m", "chainrax", *shlex.split(words)]
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        return subprocess.Popen(command, cwd=tmp_path, text=True, **pipes)
-
-    return start
-
-
-@pytest.fixture
-def run(start):
-    def run(files, words):
-        process = start(files, words)
-        return *process.communicate(timeout=300), process.returncode
-
-    return run
 
 
 def statuses(out):
@@ -96,8 +51,7 @@ square = make(lambda x: x**2)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("command", ["check", "audit"])
-def test_ctrl_c_stops_code_that_ignores_it(start, tmp_path, command):
+def test_ctrl_c_stops_code_that_ignores_it(start, tmp_path):
     stubborn = """
 import os, pathlib, signal, time
 signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -105,10 +59,7 @@ pathlib.Path("new").write_text(str(os.getpid()))
 os.rename("new", "pid")
 time.sleep(1000)
 """
-    # A shell starts background jobs with Ctrl-C ignored, and children inherit that.
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    process = start({"stubborn.py": stubborn}, f"{command} stubborn.py")
-    signal.signal(signal.SIGINT, before)
+    process = start({"stubborn.py": stubborn}, "check stubborn.py")
     while not (tmp_path / "pid").exists():
         assert process.poll() is None
         time.sleep(0.05)
@@ -117,71 +68,3 @@ time.sleep(1000)
     assert process.returncode == 130
     with pytest.raises(ProcessLookupError):
         os.kill(int((tmp_path / "pid").read_text()), 0)
-
-
-def test_a_script_is_audited_and_its_failure_repeated(run):
-    words = "audit --json --ignore rounded --save out train.py --json -k 3"
-    out, err, status = run({"train.py": PROGRAM}, words)
-    assert (statuses(out), status) == ({"cube": "fail"}, 1)
-    assert "ran with ['--json', '-k', '3'] float64" in err
-    (result,) = json.loads(out)["results"]
-    assert result["location"].endswith("train.py:6")
-    out, _, status = run(
-        {}, result["notes"][-1].partition(": chainrax ")[2] + " --json"
-    )
-    assert json.loads(out)["results"][0]["findings"] == result["findings"]
-
-
-@pytest.mark.slow
-def test_a_test_suite_is_audited_and_its_own_failure_is_no_pass(run):
-    tests = """
-import jax
-def test_relu():
-    assert jax.grad(jax.nn.relu)(2.0) == 1
-def test_other():
-    assert False
-"""
-    out, _, status = run({"tests/test_a.py": tests}, "audit -m pytest -q tests/")
-    assert "1 failed, 1 passed" in out
-    assert "pytest: it exited with status 1." in out
-    assert "1 pass, 1 error" in out
-    assert status == 3
-
-
-@pytest.mark.slow
-def test_a_crash_in_an_audit_leaves_the_later_rules_unchecked(run):
-    program = """
-import ctypes, jax
-@jax.custom_vjp
-def crash(x): return x
-crash.defvjp(lambda x: (x, None), lambda _, dy: ctypes.string_at(0))
-jax.nn.relu(crash(1.0))
-"""
-    out, _, status = run({"a.py": program}, "audit --json a.py")
-    assert (statuses(out), status) == ({"crash": "fail", "relu": "unchecked"}, 1)
-
-
-@pytest.mark.slow
-def test_an_audited_program_finishes_what_it_does_at_exit(run, tmp_path):
-    program = """
-import atexit, pathlib, time
-atexit.register(lambda: (time.sleep(6), pathlib.Path("saved").touch()))
-"""
-    run({"a.py": program}, "audit a.py")
-    assert (tmp_path / "saved").exists()
-
-
-@pytest.mark.parametrize(
-    ("words", "message"),
-    [
-        ("", "needs a program"),
-        ("absent.py", "no such file"),
-        ("-m absent", "no module named 'absent'"),
-        ("idle.py", "the program called no rule"),
-        ("raises.py", "it raised ZeroDivisionError"),
-    ],
-)
-def test_an_audit_with_nothing_to_check(run, words, message):
-    _, err, status = run({"idle.py": "", "raises.py": "1 / 0"}, f"audit {words}")
-    assert message in err
-    assert status == 2

@@ -1,6 +1,6 @@
-"""The audit: record the calls of every hand-written rule, then check each alone.
+"""The audit: record a program's derivatives, and check them when it has ended.
 
-`recorder` sees the calls, `tap` brings their inputs out of compiled code, `sampling`
-keeps a few, `screen` ranks them, and `verdict` checks the best. This file imports
-nothing, so that `import_hook` can be used before JAX is loaded.
+`recording` sees the calls, `alone` checks each rule by itself, `whole` checks each
+gradient with every operation in its place, and `combine` weighs the two. No
+`__init__.py` here imports anything, so that `import_hook` can run before JAX is loaded.
 """

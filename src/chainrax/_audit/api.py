@@ -1,20 +1,24 @@
-"""`audit`, and the steps that it shares with `chainrax audit`."""
+"""`audit`, the function."""
 
 import contextlib
 import functools
-import warnings
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
+from rich.console import Console
+from rich.progress import track
 
-from chainrax._audit.recorder import Recorder, paused
+from chainrax._audit.alone.verdict import pull_back
+from chainrax._audit.inquiry import Inquiry
+from chainrax._audit.recording.recorder import Recorder, paused
+from chainrax._audit.recording.sampling import Log, Usage
+from chainrax._audit.recording.selection import Selection
+from chainrax._audit.recording.site import Site
 from chainrax._audit.report import Audit, RuleReport
-from chainrax._audit.sampling import Log, Usage
-from chainrax._audit.verdict import Examiner, pull_back
 from chainrax._support.jax_internals.traces import is_staging
 from chainrax._support.leaves import FloatFunction, PyTree
-from chainrax._support.messages import describe, name_of
+from chainrax._support.messages import describe
 from chainrax._support.validation import require_function
 from chainrax.check import _kinds as kinds
 from chainrax.check._api import check_rrule
@@ -28,17 +32,19 @@ def audit(
     *args: PyTree,
     kwargs: Mapping[str, PyTree] | None = None,
     ignore: str | Callable[..., Any] | Collection[str | Callable[..., Any]] = (),
+    reference: Mapping[str | Callable[..., Any], Callable[..., Any]] | None = None,
     seed: int = 0,
     special: bool = False,
     order: int = 1,
     rtol: float | None = None,
 ) -> Audit:
-    """Run `f(*args)`, and check each hand-written rule that it calls, at its inputs.
+    """Run `f(*args)`, and check the rules that it calls and the gradients it takes.
 
     It finds `custom_rule`, `custom_vjp`, `custom_jvp` and Equinox's filtered forms,
-    in your code and in libraries, under any transform. `f` need not differentiate.
-    If it does not, and a rule leaves out a derivative, `f` is traced once more to see
-    whether its gradient would need that one.
+    in your code and in libraries, under any transform, and checks each at its inputs.
+    Each `grad`, `vjp` and `jvp` is checked too, with every operation in its place.
+    `f` need not differentiate. If it does not, and a rule leaves out a derivative, `f`
+    is traced once more to see whether its gradient would need that one.
 
     Args:
         f: Any function that runs JAX code. What it raises is not caught.
@@ -46,16 +52,18 @@ def audit(
         kwargs: Its keyword arguments.
         ignore: Rules that are wrong on purpose, such as a straight-through estimator.
             Give a rule, its name, or its module or package, or a list of those. In a
-            name, `*` stands for anything.
+            name, `*` stands for anything. "gradient of loss" leaves out a gradient.
+        reference: For such rules, named likewise, a plain function whose derivative
+            the rule should have.
         seed: Decides which calls are kept, and the checks' random directions.
         special: As for `check_rrule`: also check at zeros, ones and singular matrices.
         order: 2 also checks the derivative of each rule.
         rtol: The relative error that a rule may have.
 
     Returns:
-        An object with `status`, `ok`, `f`'s `value`, and `reports`. Each report is a
-        `Report` that also has the rule's `location` and the `args` it was checked at,
-        and can `save` those. Its status may be "unchecked", with a `reason`.
+        An object with `status`, `ok`, `f`'s `value`, `reports` and `gradients`. Each
+        report is a `Report` that also has a `location`. A rule's has the `args` it was
+        checked at, and can `save` those. A status may be "unchecked", with a `reason`.
 
     Examples:
         >>> import jax, jax.numpy as jnp, chainrax as cr
@@ -73,26 +81,38 @@ def audit(
         )
     options = {"seed": seed, "special": special, "order": order, "rtol": rtol}
     _validate(options)
-    recorder = Recorder(_as_list(ignore), seed)
+    recorder = Recorder(_selection(ignore, reference or {}), seed)
 
     def run(*args: PyTree) -> Any:
         return f(*args, **(kwargs or {}))
 
     with recorder.recording():
         value = run(*args)
-    reports = []
-    for definition, log in rules_that_ran(recorder):
-        report = examine(definition, log, options)
-        if not log.usage.inputs and _may_be_unneeded(report, log):
-            log.usage = _usage_in_gradient(run, args).get(definition, log.usage)
-            report = examine(definition, log, options) if log.usage.inputs else report
-        reports.append(report)
-    notes = tuple(left_out(recorder))
-    release(recorder)
-    statuses = {report.status for report in reports}
-    is_clear = statuses <= {"pass"} and bool(reports or recorder.ignored)
+    inquiry, console = Inquiry(recorder, options), Console(stderr=True)
+    is_hidden = not console.is_terminal
+    for subject in track(
+        inquiry.subjects(),
+        "Checking",
+        console=console,
+        transient=True,
+        disable=is_hidden,
+    ):
+        report, log = inquiry.examine(subject), subject.log
+        is_unused = not (subject.is_gradient or log.usage.inputs)
+        if is_unused and _may_be_unneeded(report, log):
+            log.usage = _usage_in_gradient(run, args).get(log.definition, log.usage)
+            if log.usage.inputs:
+                inquiry.examine(subject)
+    (reports, gradients), notes = (
+        inquiry.reports(),
+        inquiry.notes() + inquiry.absences(),
+    )
+    recorder.forget()
+    statuses = {report.status for report in reports + gradients}
+    is_clear = statuses <= {"pass"} and bool(statuses or recorder.selection.ignored)
     status: Status = "pass" if is_clear else "inconclusive"
-    return Audit("fail" if "fail" in statuses else status, tuple(reports), notes, value)
+    status = "fail" if "fail" in statuses else status
+    return Audit(status, tuple(reports), tuple(notes), value, tuple(gradients))
 
 
 def _validate(options: Mapping[str, Any]) -> None:
@@ -104,20 +124,32 @@ def _validate(options: Mapping[str, Any]) -> None:
         raise ValueError(str(error).replace("check_rrule", "audit")) from None
 
 
-def _as_list(ignore: Any) -> list[str | Rule]:
-    is_many = isinstance(ignore, list | tuple | set | frozenset)
-    entries = [getattr(x, "__func__", x) for x in (ignore if is_many else [ignore])]
-    for entry in entries:
-        if not isinstance(entry, str) and not kinds.is_rule(entry):
+def _selection(ignore: Any, references: Any) -> Selection:
+    def entry(option: str, given: Any) -> str | Rule:
+        rule = getattr(given, "__func__", given)
+        if not isinstance(rule, str) and not kinds.is_rule(rule):
             raise TypeError(
-                "audit: ignore takes rules and their names, but got "
-                f"{describe(entry)}. For a function that calls a rule, give the name "
+                f"audit: {option} takes rules and their names, but got "
+                f"{describe(rule)}. For a function that calls a rule, give the name "
                 "that the rule has in the report."
             )
-    return entries
+        return rule
+
+    if not isinstance(references, Mapping) or not all(
+        map(callable, references.values())
+    ):
+        raise TypeError(
+            f"audit: reference must map each rule to a function, but is "
+            f"{describe(references)}. Write reference={{rule: function}}."
+        )
+    is_many = isinstance(ignore, list | tuple | set | frozenset)
+    return Selection(
+        {entry("ignore", x): "" for x in (ignore if is_many else [ignore])},
+        {entry("reference", x): function for x, function in references.items()},
+    )
 
 
-def _may_be_unneeded(report: RuleReport, log: Log) -> bool:
+def _may_be_unneeded(report: RuleReport, log: Log[Site]) -> bool:
     """Whether a fault could lie in a part of the rule that no gradient would use."""
     sites = [sample.calls()[0].site for sample in log.samples.values()]
     is_omission = not any(x.expected and x.actual for x in report.findings)
@@ -134,46 +166,10 @@ def _usage_in_gradient(
 
     The function is only traced. If it cannot be, all of them count.
     """
-    recorder = Recorder((), 0)
+    recorder = Recorder(Selection({}, {}), 0)
     with contextlib.suppress(Exception), recorder.recording():
         function = FloatFunction(run, args)
         if function.point:
             jax.eval_shape(functools.partial(pull_back, function), function.point)
-        return {key: log.usage for key, log in recorder.logs.items()}
+        return {key: log.usage for key, log in recorder.rules.items()}
     return {}
-
-
-def rules_that_ran(recorder: Recorder) -> Sequence[tuple[Definition, Log]]:
-    """The rules to report on."""
-    return [
-        (key, log) for key, log in recorder.logs.items() if log.count or log.problem
-    ]
-
-
-def examine(definition: Definition, log: Log, options: Mapping[str, Any]) -> RuleReport:
-    """Check one rule. The program has already given any warning that it has."""
-    with paused(), warnings.catch_warnings(action="ignore"):
-        return Examiner(definition, log, options).report()
-
-
-def left_out(recorder: Recorder) -> list[str]:
-    """A note for each reason why a rule has no report."""
-    idle = {
-        k.name for k, log in recorder.logs.items() if not (log.count or log.problem)
-    }
-    unused = {x if isinstance(x, str) else name_of(x) for x in recorder.unused}
-    groups = {
-        "Left out on purpose": recorder.ignored,
-        "Not checked, as they never ran on floats outside a derivative": idle,
-        "To be ignored, but never called": unused,
-    }
-    notes = [f"{why}: {', '.join(sorted(x))}." for why, x in groups.items() if x]
-    if not recorder.logs and not recorder.ignored:
-        notes.append("No hand-written rule was called.")
-    return notes
-
-
-def release(recorder: Recorder) -> None:
-    """Free the recorded arrays, which JAX's caches would keep alive."""
-    for log in recorder.logs.values():
-        log.samples.clear()

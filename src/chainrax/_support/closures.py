@@ -1,8 +1,10 @@
 """The one step from a function to what it holds. Each caller goes to its own depth."""
 
+import collections
 import functools
-from collections.abc import Iterator
-from types import CellType, FunctionType, MethodType
+import gc
+from collections.abc import Callable, Iterable, Iterator
+from types import CellType, FrameType, FunctionType, MethodType, ModuleType
 from typing import NamedTuple
 
 
@@ -46,3 +48,22 @@ def bound(function: object) -> Iterator[tuple[str, object]]:
 def held(function: object) -> list[object]:
     """All that a function holds itself: what is bound, and then its variables."""
     return [x for _, x in bound(function)] + [x.value for x in variables(function)]
+
+
+def reachable(
+    roots: Iterable[object], is_opaque: Callable[[object], bool]
+) -> Iterator[object]:
+    """What `roots` hold at any depth, nearest first, without looking into the opaque.
+
+    A function's globals are left out, since they reach half of the interpreter.
+    """
+    queue, seen = collections.deque(roots), {}
+    while queue:
+        if id(value := queue.popleft()) in seen:
+            continue
+        seen[id(value)] = value  # kept, or its id could be used again
+        yield value
+        if isinstance(value, FunctionType):
+            queue += held(value)
+        elif not (isinstance(value, type | ModuleType | FrameType) or is_opaque(value)):
+            queue += gc.get_referents(value)

@@ -161,7 +161,8 @@ class Definition:
         """How `chainrax check` is told of `rule`, or "" if it cannot import it."""
         source = self.module
         # The search path of a script or a test is not that of the next command.
-        file = self.namespace.get("__file__") or ""
+        # Python takes `__file__` from a script that has ended.
+        file = self.namespace.get("__file__") or self.location.rpartition(":")[0]
         if source == "__main__" or "site-packages" not in file:
             source = file
         variable = self.variable(rule)

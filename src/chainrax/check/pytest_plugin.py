@@ -49,7 +49,7 @@ def pytest_collect_file(
 
 def pytest_sessionfinish(session: pytest.Session) -> None:
     """xdist soon kills a worker that has finished, so an audit checks its rules now."""
-    audited = sys.modules.get("chainrax.cli._audited")
+    audited = sys.modules.get("chainrax.cli._audit.inside")
     if audited and hasattr(session.config, "workerinput"):
         audited.finish()
 

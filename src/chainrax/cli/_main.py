@@ -6,8 +6,10 @@ import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import chainrax
+from chainrax.cli import _config
 from chainrax.cli._errors import UsageError
 
 _STATUSES = (
@@ -16,7 +18,7 @@ _STATUSES = (
 )
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(config: dict[str, Any]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="chainrax",
         description="Check differentiation rules for JAX.",
@@ -54,7 +56,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     audit = commands.add_parser(
         "audit",
-        help="run a program, and check each rule that it calls at its real inputs",
+        help="run a program, and check its rules and gradients at their real inputs",
         usage="%(prog)s [options] (SCRIPT.py | -m MODULE) [ARGS ...]",
         epilog=_STATUSES,
     )
@@ -78,13 +80,22 @@ def _parser() -> argparse.ArgumentParser:
         help="leave out a rule, a module or a package; * stands for anything",
     )
     audit.add_argument(
+        "--reference",
+        action="append",
+        default=[],
+        metavar="NAME=MODULE:FUNCTION",
+        help="hold a rule to the derivative of that function, and not to its own",
+    )
+    audit.add_argument(
         "--save",
         type=Path,
         metavar="FOLDER",
         help="write the inputs of each failure to an .npz file, for check --arg",
     )
+    shared = {key: x for key, x in config.items() if key not in ("ignore", "reference")}
     for command in (check, audit):
         _add_shared_options(command)
+        command.set_defaults(config=config, **shared)
     return parser
 
 
@@ -162,17 +173,19 @@ def _info() -> int:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status."""
-    options = _parser().parse_args(
-        _joined_negatives(sys.argv[1:] if argv is None else argv)
-    )
-    if options.command == "info":
-        return _info()
-    from chainrax.cli._command import run
-    from chainrax.cli._output import plain
-
+    words = list(sys.argv[1:] if argv is None else argv)
     try:
+        config = _config.read() if words[:1] in (["check"], ["audit"]) else {}
+        options = _parser(config).parse_args(_joined_negatives(words))
+        if options.command == "info":
+            return _info()
+        from chainrax.cli._command import run
+
+        options.words = words
         return run(options)
     except UsageError as error:
+        from chainrax.cli._output import plain
+
         print(f"chainrax: error: {plain(str(error))}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:

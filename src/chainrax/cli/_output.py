@@ -8,10 +8,12 @@ import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 from rich.text import Text
 
+from chainrax._audit.options import GRADIENT
 from chainrax.cli._errors import UsageError
 from chainrax.cli._results import Error, Result
 
@@ -58,10 +60,21 @@ def print_table(
             console.print(f"\n{plain(title)}".rstrip(), style="bold")
         for text in lines:
             console.print(f"  {plain(text)}")
-    counts = collections.Counter(result.status for result in results)
-    totals = [f"{counts[status]} {status}" for status in _COLOURS if counts[status]]
+    totals = _totals([result for result in results if not _is_gradient(result)])
     totals += [f"{len(errors)} error{'s' * (len(errors) > 1)}"] if errors else []
-    console.print(f"\n{', '.join(totals) or 'no rule checked'} (--seed {seed})")
+    summary = ", ".join(totals) or "no rule checked"
+    if gradients := _totals(list(filter(_is_gradient, results))):
+        summary += f"; gradients: {', '.join(gradients)}"
+    console.print(f"\n{summary} (--seed {seed})")
+
+
+def _is_gradient(result: Result) -> bool:
+    return result.name.startswith(GRADIENT)
+
+
+def _totals(results: Sequence[Result]) -> list[str]:
+    counts = collections.Counter(result.status for result in results)
+    return [f"{counts[status]} {status}" for status in _COLOURS if counts[status]]
 
 
 def _short(location: str) -> str:
@@ -73,15 +86,20 @@ def _short(location: str) -> str:
 def print_json(
     results: Sequence[Result], errors: Sequence[Error], notes: Sequence[str], seed: int
 ) -> None:
-    """One object, with an entry in "results" for each row of the table."""
-    keys = "name", "mode", "status", "findings", "notes"
-    entries = [
-        {key: getattr(result, key) for key in keys}
-        | ({"location": result.location} if result.location else {})
-        for result in results
-    ]
-    failures = [{"name": error.name, "message": error.message} for error in errors]
-    content = {"seed": seed, "results": entries, "errors": failures, "notes": notes}
+    """One object. A gradient is among its "results" only for a fault of its own."""
+
+    def entry(result: Result) -> dict[str, Any]:
+        keys = "name", "mode", "status", "findings", "notes", "resolution"
+        location = {"location": result.location} if result.location else {}
+        return {key: getattr(result, key) for key in keys} | location
+
+    content = {
+        "seed": seed,
+        "results": [entry(result) for result in results if not result.adds_nothing],
+        "gradients": [entry(result) for result in results if _is_gradient(result)],
+        "errors": [{"name": error.name, "message": error.message} for error in errors],
+        "notes": notes,
+    }
     print(json.dumps(content, indent=1))
 
 

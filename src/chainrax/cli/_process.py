@@ -1,28 +1,20 @@
-"""Running a job in a process of its own, which may crash, hang or print anything.
+"""Running a job in a process of its own, which may crash, hang or print anything."""
 
-The worker appends its messages to a file. Unlike a pipe, that works on every system,
-and does not care which processes the user's code starts.
-"""
-
-import contextlib
 import dataclasses
 import json
+import math
 import signal
 import subprocess
 import sys
 import tempfile
 import time
-import typing
 from collections.abc import Iterator
 from pathlib import Path
 
 from chainrax.cli._errors import UsageError
-from chainrax.cli._results import Error, Job, Message, Result, Step
+from chainrax.cli._results import End, Error, Inbox, Job, Message, Result, Step
 
-_KINDS = {kind.__name__: kind for kind in typing.get_args(Message)}
-_POLL_SECONDS = 0.02
-# How long an audited program gets to tidy up, after Ctrl-C.
-_GRACE_SECONDS = 5
+POLL_SECONDS = 0.02
 
 
 class _Died(Exception):
@@ -49,76 +41,56 @@ def run(job: Job) -> Iterator[Message]:
                 job.skip.append(step.name)
                 is_usage = job.is_named and step.name == job.source
                 yield Error(step.name, str(death), is_usage)
-        for name, location in step.waiting:
-            reason = (
-                f"its inputs were lost with {step.name}. Run with --ignore for that."
-            )
-            yield Result.unchecked(name, reason, location)
-        if job.options["command"] == "audit" or job.source == step.name:
+        if job.source == step.name:
             return
 
 
 def _messages(job: Job) -> Iterator[Message]:
-    is_audit, timeout = job.options["command"] == "audit", job.options["timeout"]
     with tempfile.TemporaryDirectory(prefix="chainrax-") as folder:
         request, replies = Path(folder, "job.json"), Path(folder, "messages.jsonl")
         request.write_text(json.dumps(dataclasses.asdict(job), default=str))
         replies.touch()
         worker = subprocess.Popen(
             [sys.executable, "-P", "-m", "chainrax.cli._worker", request, replies],
-            stdin=None if is_audit else subprocess.DEVNULL,
-            # What the user's code prints must not end up among the results.
-            stdout=None if is_audit and not job.options["json"] else 2,
+            stdin=subprocess.DEVNULL,
+            stdout=2,  # What the user's code prints must not end up among the results.
         )
         try:
-            yield from _follow(worker, replies, timeout)
-            if is_audit:
-                # The program's threads and exit handlers may still be saving its work.
-                worker.wait()
-        except _Died:
-            worker.kill()
-            raise
+            yield from _follow(worker, Inbox(replies), job.options["timeout"])
         finally:
-            try:
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    worker.wait(_GRACE_SECONDS if is_audit else 0)
-            finally:
-                worker.kill()
-                worker.wait()
+            worker.kill()
+            worker.wait()
 
 
 def _follow(
-    worker: subprocess.Popen[bytes], replies: Path, timeout: float
+    worker: subprocess.Popen[bytes], inbox: Inbox, timeout: float
 ) -> Iterator[Message]:
-    deadline, line = float("inf"), ""
-    with replies.open() as file:
-        while True:
-            status = worker.poll()
-            line += file.readline()
-            if line.endswith("\n"):
-                (kind, fields), line = json.loads(line), ""
-                if kind == "done":
-                    return
-                if kind == "usage":
-                    raise UsageError(fields)
-                message = _KINDS[kind](**fields)
-                if isinstance(message, Step):
-                    is_limited = timeout and message.kind != "program"
-                    deadline = time.monotonic() + (
-                        timeout if is_limited else float("inf")
-                    )
-                yield message
-            elif status == -signal.SIGINT:
-                raise KeyboardInterrupt
-            elif status is not None:
-                raise _Died(_cause_of_death(status))
-            elif time.monotonic() > deadline:
-                raise _Died(f"it did not finish in {timeout:g} s. --timeout sets that.")
-            else:
-                time.sleep(_POLL_SECONDS)
+    started = math.inf
+    while True:
+        status = worker.poll()
+        for message in inbox.read():
+            if isinstance(message, End) and message.usage:
+                raise UsageError(message.usage)
+            if isinstance(message, End):
+                return
+            started = time.monotonic() if isinstance(message, Step) else started
+            yield message
+        if status == -signal.SIGINT:
+            raise KeyboardInterrupt
+        if status is not None:
+            raise _Died(cause_of_death(status))
+        if timeout and time.monotonic() > started + timeout:
+            raise _Died(out_of_time(timeout))
+        time.sleep(POLL_SECONDS)
 
 
-def _cause_of_death(status: int) -> str:
+def out_of_time(timeout: float) -> str:
+    """Why a check was stopped."""
+    return f"it did not finish in {timeout:g} s. --timeout sets that."
+
+
+def cause_of_death(status: int) -> str:
+    """Words for the exit status of a process that should have gone on."""
     if status < 0:
-        return f"its process crashed ({signal.strsignal(-status)})."
+        return f"its process was ended by a signal ({signal.strsignal(-status)})."
     return f"it ended its process, with status {status}."

@@ -1,8 +1,13 @@
 """What the command asks of a worker process, and what comes back. Neither needs JAX."""
 
+import contextlib
 import dataclasses
+import json
 import math
-from collections.abc import Callable
+import sys
+import typing
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 if TYPE_CHECKING:
@@ -11,11 +16,11 @@ if TYPE_CHECKING:
 
 @dataclasses.dataclass
 class Job:
-    """The work of one process.
+    """The work of one process of `check`.
 
     Attributes:
         options: The command line's.
-        source: For `check`, the file or the module to import.
+        source: The file or the module to import.
         function: The one function of it to check, or "" for its rules.
         label: What to call the source in the table, or "" for its module's name.
         is_named: Whether the user named the source, or it was found in a folder.
@@ -35,19 +40,23 @@ class Step:
     """What a worker is about to do, and so what is to blame if it dies or hangs.
 
     Attributes:
-        kind: "import", "program" or "rule".
-        waiting: The names and locations of the rules that would be lost with it.
+        kind: "import", "rule" or "gradient".
+        progress: Such as "2 of 5", if it is known how many there are.
     """
 
     kind: str
     name: str
     location: str = ""
-    waiting: list[list[str]] = dataclasses.field(default_factory=list)
+    progress: str = ""
 
 
 @dataclasses.dataclass
 class Result:
-    """One row of the table. The findings are as `--json` prints them."""
+    """One row of the table. The findings are as `--json` prints them.
+
+    Attributes:
+        adds_nothing: Whether it is a gradient that passes, or fails for a rule's fault.
+    """
 
     name: str
     status: str
@@ -57,6 +66,8 @@ class Result:
     notes: list[str] = dataclasses.field(default_factory=list)
     lines: list[str] = dataclasses.field(default_factory=list)
     curves: list[Any] = dataclasses.field(default_factory=list)
+    resolution: float | None = None
+    adds_nothing: bool = False
 
     @classmethod
     def of(cls, name: str, report: "Report", location: str = "") -> "Result":
@@ -67,8 +78,8 @@ class Result:
         ]
         lines = [*map(str, report.findings), *(f"note: {x}" for x in report.notes)]
         curves = [(c.path, list(c.steps), list(c.errors)) for c in report.curves]
-        notes, mode = list(report.notes), report.mode
-        return cls(name, report.status, mode, location, findings, notes, lines, curves)
+        row = name, report.status, report.mode, location
+        return cls(*row, findings, list(report.notes), lines, curves, report.resolution)
 
     @classmethod
     def unchecked(cls, name: str, reason: str, location: str = "") -> "Result":
@@ -79,7 +90,7 @@ class Result:
     def fatal(cls, step: Step, message: str) -> "Result":
         """A rule whose check ended its process, or never ended."""
         finding = {"status": "fail", "kind": "crash", "path": "", "message": message}
-        findings = [finding | dict.fromkeys(["index", "expected", "actual"])]
+        findings = [finding | dict.fromkeys(["index", "expected", "actual", "error"])]
         return cls(step.name, "fail", "", step.location, findings, lines=[message])
 
 
@@ -93,14 +104,58 @@ class Error:
 
 
 @dataclasses.dataclass
-class Note:
-    """A remark on the run as a whole."""
+class Conclusion:
+    """The final results of one process of an audit.
 
-    text: str
+    Attributes:
+        absences: Notes of what it never met, which hold only if no process did.
+    """
+
+    results: list[Result]
+    notes: list[str]
+    absences: list[str]
 
 
-Message: TypeAlias = Step | Result | Error | Note
+@dataclasses.dataclass
+class End:
+    """The last message of a worker. `usage` says what was wrong with the job."""
+
+    usage: str = ""
+
+
+Message: TypeAlias = Step | Result | Error | Conclusion | End
 Send: TypeAlias = Callable[[Message], object]
+_KINDS = {kind.__name__: kind for kind in typing.get_args(Message)}
+
+
+def append(path: Path, message: Message) -> None:
+    """Unlike a pipe, a file does not care which processes the user's code starts."""
+    # The command may stop this process as soon as it has read the line.
+    for stream in (sys.__stdout__, sys.__stderr__):
+        with contextlib.suppress(AttributeError, OSError, ValueError):
+            stream.flush()  # type: ignore[union-attr]
+    content = [type(message).__name__, dataclasses.asdict(message)]
+    with path.open("a") as file:
+        print(json.dumps(content, default=lambda x: x.item()), file=file)
+
+
+class Inbox:
+    """The messages that another process appends to a file."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._position = path, 0
+
+    def read(self) -> Iterator[Message]:
+        """Those that have been completed since the last time."""
+        with self._path.open("rb") as file:
+            file.seek(self._position)
+            lines = [line for line in file if line.endswith(b"\n")]
+        for line in lines:
+            self._position += len(line)
+            kind, fields = json.loads(line)
+            if kind == Conclusion.__name__:
+                fields["results"] = [Result(**x) for x in fields["results"]]
+            yield _KINDS[kind](**fields)
 
 
 def _encode(value: Any) -> Any:

@@ -70,8 +70,10 @@ def pruned(jaxpr: Jaxpr) -> Jaxpr:
     return jaxpr.replace(eqns=kept[::-1])
 
 
-def without_effects(jaxpr: Jaxpr, is_dropped: Callable[[Equation], bool]) -> Jaxpr:
-    """A jaxpr less some equations at any depth, which have all its effects."""
+def without_effects(
+    jaxpr: Jaxpr, rewrite: Callable[[Equation], Equation | None]
+) -> Jaxpr:
+    """A jaxpr in which `rewrite` has dropped or disarmed all that has an effect."""
 
     def inside(value: Any) -> Any:
         if isinstance(value, tuple) and any(hasattr(x, "eqns") for x in value):
@@ -79,7 +81,7 @@ def without_effects(jaxpr: Jaxpr, is_dropped: Callable[[Equation], bool]) -> Jax
         if not (hasattr(value, "eqns") and value.effects):
             return value
         body, constants = closed_parts(value)
-        eqns = [stripped(eqn) for eqn in body.eqns if not is_dropped(eqn)]
+        eqns = [stripped(eqn) for eqn in map(rewrite, body.eqns) if eqn is not None]
         bare = body.replace(eqns=eqns, effects=frozenset())
         return bare if value is body else type(value)(bare, constants)
 

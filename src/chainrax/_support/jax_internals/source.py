@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from jax.extend import source_info_util
+
 from chainrax._support.jax_internals.jaxprs import Equation
 
 
@@ -24,3 +26,8 @@ def named_scopes(eqn: Equation) -> list[str]:
     """The `jax.named_scope`s around the equation, up to the enclosing jaxpr."""
     stack = eqn.source_info.name_stack.stack
     return [entry.name for entry in stack if type(entry).__name__ == "Scope"]
+
+
+def hide_from_source_info(file: str) -> None:
+    """Keep JAX's errors and profiles from taking a file of ours for the user's."""
+    source_info_util.register_exclusion(file)

@@ -70,9 +70,9 @@ def is_staging() -> bool:
     return is_tracer(jax.lax.neg(np.float32(0)))
 
 
-def running_transforms() -> Iterator[Any]:
+def running_transforms(start: Any = None) -> Iterator[Any]:
     """The traces that an operation would pass through now, innermost first."""
-    trace = core.find_top_trace(())
+    trace = start or core.find_top_trace(())
     while trace is not None:
         yield trace
         trace = getattr(trace, "parent_trace", None)

@@ -3,6 +3,8 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
+import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,30 +12,32 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from chainrax._audit import screen
-from chainrax._audit.report import RuleReport
-from chainrax._audit.sampling import Log
-from chainrax._audit.scope import Scope, listed
-from chainrax._audit.site import Recording
+from chainrax._audit.alone import screen
+from chainrax._audit.alone.scope import Scope, listed
+from chainrax._audit.recording.operands import Recording, Signature
+from chainrax._audit.recording.sampling import Log
+from chainrax._audit.recording.site import Site
+from chainrax._audit.report import Inputs, RuleReport, has_leaked, why_not_repeatable
 from chainrax._support.jax_internals.traces import lacks_axis_name
 from chainrax._support.leaves import FloatFunction, Leaf, PyTree, is_differentiable
-from chainrax._support.messages import first_line
 from chainrax._support.paths import leaf_paths
 from chainrax.check import _kinds as kinds
 from chainrax.check._api import checks_for
-from chainrax.check._kinds import Definition, Function
+from chainrax.check._kinds import Function
 from chainrax.check._report import Finding, Report
 
-# A rule gets a full check at its most suspicious calls, and at one ordinary call for
-# each of its smallest signatures. Only the first of those may be large.
+Call = Recording[Site]
+
+# A rule gets a full check at its most suspicious calls, and at one ordinary call of
+# each kind. Then come other numbers and shapes, until there are so many ordinary ones.
 _SUSPECTS, _SUSPICION = 3, 1e-3
-_ORDINARY, _LARGE_BYTES = 3, 2**20
+_NUMBERS, _SHAPES, _LARGE_BYTES = 6, 3, 2**20
 # The kinds of inconclusive finding that another point may cure.
 _LOCAL = ("kink", "jump", "domain", "noise")
 # Libraries whose outputs without a derivative are known to be a solver's state.
 _SOLVERS = ("optimistix.",)
 # The checker's notes that are about how the audit called it.
-_OWN_DOING = ("Not checked, since fixed=", "To find the rule at fault")
+_OWN_DOING = ("Not checked, since fixed=", "If a hand-written rule inside")
 _AT_A_POLE = Finding(
     "inconclusive",
     "domain",
@@ -51,8 +55,8 @@ class Examiner:
         options: For `check_rrule` and `check_frule`; it has at least the seed.
     """
 
-    def __init__(self, definition: Definition, log: Log, options: Mapping[str, Any]):
-        self._definition, self._log, self._options = definition, log, options
+    def __init__(self, log: Log[Site], options: Mapping[str, Any]) -> None:
+        self._definition, self._log, self._options = log.definition, log, options
         self._seed = options["seed"]
 
     def report(self) -> RuleReport:
@@ -61,7 +65,7 @@ class Examiner:
         for call, spare in self._chosen_calls():
             results.append(self._check_or_retry(call, spare))
             if results[-1].status == "fail":
-                return results[-1]
+                return self._with_way_out(results[-1], call)
         if self._log.problem:
             results.append(self._unchecked(self._log.problem))
         result = min(results, key=_weight)
@@ -74,34 +78,46 @@ class Examiner:
             notes.append("It had too many shapes or options to keep a call of each.")
         return dataclasses.replace(result, notes=tuple(dict.fromkeys(notes)))
 
-    def _chosen_calls(self) -> Iterator[tuple[Recording, Recording | None]]:
+    def _with_way_out(self, report: RuleReport, call: Call) -> RuleReport:
+        """A rule that is flat, clips or is the identity is most often so on purpose."""
+        is_odd = any(x.kind in ("surrogate", "nonlinear") for x in report.findings)
+        if self._log.reference or not (is_odd or _is_identity(call)):
+            return report
+        name = (
+            report.name
+            if report.name.isidentifier()
+            else self._definition.qualified_name
+        )
+        note = (
+            f'If that is meant, leave it out with ignore="{name}" or --ignore '
+            f'{shlex.quote(name)}, or put "{name}" = "the reason" under '
+            "[tool.chainrax.ignore] in pyproject.toml."
+        )
+        return dataclasses.replace(report, notes=(*report.notes, note))
+
+    def _chosen_calls(self) -> Iterator[tuple[Call, Call | None]]:
         """Calls to check, each with another to fall back on."""
-        groups = [sample.calls() for sample in self._log.samples.values()]
-        groups.sort(key=lambda calls: calls[0].nbytes)
-        scores: dict[Recording, float] = {}
-        for calls in groups:
+        groups = {key: sample.calls() for key, sample in self._log.samples.items()}
+        groups = dict(sorted(groups.items(), key=lambda pair: pair[1][0].nbytes))
+        scores: dict[Call, float] = {}
+        for calls in groups.values():
             paths = self._log.usage.inputs or calls[0].site.paths.values()
-            is_only = len(groups) == len(calls) == 1
-            found = [0.0] if is_only else screen.suspicions(calls, paths, self._seed)
+            is_blind = len(groups) == len(calls) == 1 or self._log.reference
+            found = [0.0] * len(calls)
+            found = found if is_blind else screen.suspicions(calls, paths, self._seed)
             scores |= zip(calls, found, strict=True)
-        usable = [
-            [c for c in calls if scores[c] != screen.UNUSABLE] for calls in groups
-        ]
-        usable = list(filter(None, usable)) or groups[:1]
+        usable = {
+            key: finite
+            for key, calls in groups.items()
+            if (finite := [call for call in calls if scores[call] != screen.UNUSABLE])
+        } or dict(itertools.islice(groups.items(), 1))
         suspects = [call for call in scores if scores[call] > _SUSPICION]
-        suspects = sorted(suspects, key=lambda call: -round(scores[call], 2))[
-            :_SUSPECTS
-        ]
-        ordinary = [
-            calls[0]
-            for place, calls in enumerate(usable[:_ORDINARY])
-            if not place or calls[0].nbytes < _LARGE_BYTES
-        ]
-        spares = {call: calls[-1] for calls in usable for call in calls[:-1]}
-        for call in dict.fromkeys(suspects + ordinary):
+        suspects.sort(key=lambda call: -round(scores[call], 2))
+        spares = {call: calls[-1] for calls in usable.values() for call in calls[:-1]}
+        for call in dict.fromkeys(suspects[:_SUSPECTS] + _ordinary(usable)):
             yield call, spares.get(call)
 
-    def _check_or_retry(self, call: Recording, spare: Recording | None) -> RuleReport:
+    def _check_or_retry(self, call: Call, spare: Call | None) -> RuleReport:
         """A call on a kink or an edge says nothing, so look next to it or elsewhere."""
         first = self._check_what_matters(call)
         if first.status != "inconclusive" or not any(
@@ -124,26 +140,14 @@ class Examiner:
                 return dataclasses.replace(result, notes=(*result.notes, note))
         return first
 
-    def _check_what_matters(self, call: Recording) -> RuleReport:
-        """A rule may leave out a derivative that the program never asks for.
-
-        If it does give one, that must be right.
-        """
-        whole, scope = self._check(call, Scope()), Scope.of(call.site, self._log.usage)
-        if whole.ok or scope == Scope():
-            return whole
-        wrong = [
-            x for x in whole.findings if x.status == "fail" and x.expected and x.actual
-        ]
-        if wrong and not scope.changes_function:
-            return whole
+    def _check_what_matters(self, call: Call) -> RuleReport:
+        """What the program never differentiates does not count."""
+        scope = Scope.of(call.site, self._log.usage)
         part = self._check(call, scope)
-        if part.status == "fail" and scope.changes_function and whole.status == "fail":
-            return whole  # Only the rule itself can be checked again from a file.
         findings, notes = part.findings, (*part.notes, *scope.notes())
         if scope.constant and self._definition.module.startswith(_SOLVERS):
             notes += (f"Left out, as the solver's state: {listed(scope.constant)}.",)
-        elif part.ok and scope.constant and whole.status == "fail":
+        elif part.ok and scope.constant and self._fails_with_all_outputs(call, scope):
             message = (
                 f"the rule gives no derivative for {listed(scope.constant)}, and is "
                 "right otherwise. If your program needs none there, ignore the rule."
@@ -151,15 +155,21 @@ class Examiner:
             findings = (Finding("inconclusive", "constant", "", message),)
         return dataclasses.replace(part, findings=findings, notes=notes)
 
-    def _check(self, call: Recording, scope: Scope) -> RuleReport:
+    def _fails_with_all_outputs(self, call: Call, scope: Scope) -> bool:
+        return (
+            self._check(call, dataclasses.replace(scope, constant=())).status == "fail"
+        )
+
+    def _check(self, call: Call, scope: Scope) -> RuleReport:
         site, fixed = call.site, {*call.site.held, *scope.idle}
         try:
             leaves = site.restore(call.arrays)
             args, kwargs = site.arguments(leaves)
             checks = checks_for(kinds.jax_level(site.rule), args, kwargs)
             with site.settings(), site.closure(leaves):
+                reference = self._log.reference and scope.narrow(self._log.reference)
                 report = self._check_modes(
-                    checks,
+                    [functools.partial(x, reference=reference) for x in checks],
                     scope.narrow(site.rule),
                     args,
                     kwargs,
@@ -168,7 +178,7 @@ class Examiner:
                 if _only_nan(report) and not _is_finite(site.rule(*args, **kwargs)):
                     report = dataclasses.replace(report, findings=(_AT_A_POLE,))
         except Exception as error:
-            return self._unchecked(_why_not_alone(error))
+            return self._unchecked(why_not_repeatable(error))
         return dataclasses.replace(
             self._unchecked(""),
             name=self._name(call),
@@ -176,7 +186,8 @@ class Examiner:
             findings=report.findings,
             notes=tuple(x for x in report.notes if not x.startswith(_OWN_DOING)),
             curves=report.curves,
-            _inputs=(self._definition, call, fixed),
+            resolution=report.resolution,
+            _inputs=Inputs(self._log, call, scope, self._options),
         )
 
     def _check_modes(
@@ -203,7 +214,7 @@ class Examiner:
         notes = [f"It has no {x.mode}: {x.findings[0]}" for x in reports if _crashed(x)]
         return dataclasses.replace(result, notes=(*result.notes, *notes))
 
-    def _name(self, call: Recording) -> str:
+    def _name(self, call: Call) -> str:
         name = self._definition.name
         is_anonymous = not name.isidentifier()
         return (is_anonymous and self._definition.variable(call.site.rule)) or name
@@ -217,6 +228,29 @@ class Examiner:
             calls=self._log.count,
             reason=reason,
         )
+
+
+def _ordinary(groups: Mapping[Signature, Sequence[Call]]) -> list[Call]:
+    """The first call of some signatures, which come smallest first."""
+    chosen: dict[Signature, Call] = {}
+    for fields, most in ((1, len(groups)), (2, _NUMBERS), (3, _SHAPES)):
+        for signature, (call, *_) in groups.items():
+            is_new = all(signature[:fields] != other[:fields] for other in chosen)
+            is_cheap = fields < 3 or call.nbytes < _LARGE_BYTES
+            if is_new and is_cheap and len(chosen) < most:
+                chosen[signature] = call
+    return list(chosen.values())
+
+
+def _is_identity(call: Call) -> bool:
+    site = call.site
+    with contextlib.suppress(Exception), site.settings():
+        args, kwargs = site.arguments(leaves := site.restore(call.arrays))
+        with site.closure(leaves):
+            outputs = jax.tree.leaves(site.rule(*args, **kwargs))
+        inputs = [x for x in call.arrays if x.any()]  # Much else maps zero to zero.
+        return all(any(np.array_equal(y, x) for x in inputs) for y in outputs)
+    return False
 
 
 def pull_back(function: FloatFunction, floats: Sequence[Leaf]) -> PyTree:
@@ -233,7 +267,7 @@ def _raise_if_blameless(function: Function, args: PyTree, fixed: set[str]) -> No
     try:
         pull_back(on_floats, on_floats.point)
     except Exception as error:
-        is_alone = _has_leaked(error) or lacks_axis_name(error)
+        is_alone = has_leaked(error) or lacks_axis_name(error)
         if is_alone or isinstance(error, NotImplementedError):
             raise
 
@@ -256,30 +290,14 @@ def _crashed(report: Report) -> bool:
 
 
 def _weight(report: RuleReport) -> int:
-    """A pass outweighs a call with nothing to test, but not a doubt."""
+    """A pass outweighs a call with nothing to test, but no doubt and no omission."""
     has_doubt = any(x.kind not in ("domain", "untested") for x in report.findings)
-    return 0 if has_doubt else 1 if report.ok else 2 if report.findings else 3
-
-
-def _has_leaked(error: BaseException | None) -> bool:
-    return error is not None and (
-        isinstance(error, jax.errors.UnexpectedTracerError)
-        or _has_leaked(error.__cause__)
-    )
-
-
-def _why_not_alone(error: Exception) -> str:
-    if _has_leaked(error):
-        return (
-            "it reads a traced value that is no argument, such as an attribute or a "
-            "global. Pass that value as an argument."
-        )
-    return f"it cannot run apart from the program: {first_line(error)}"
+    return 0 if has_doubt else 1 if report.reason else 2 if report.ok else 3
 
 
 def _nearby(
-    call: Recording, paths: set[str], rng: np.random.Generator, *, inwards: bool
-) -> Recording:
+    call: Call, paths: set[str], rng: np.random.Generator, *, inwards: bool
+) -> Call:
     """Move the leaves at `paths`, or else all, and keep symmetric matrices so.
 
     `inwards` makes zeros positive and the rest smaller, which suits most domains.

@@ -10,8 +10,8 @@ from typing import Any
 
 import jax
 
-from chainrax._audit.sampling import Usage
-from chainrax._audit.site import Site
+from chainrax._audit.recording.sampling import Usage
+from chainrax._audit.recording.site import Site
 from chainrax._support.leaves import PyTree
 from chainrax._support.paths import leaf_paths
 from chainrax.check._kinds import Function

@@ -12,7 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from chainrax._audit.site import Recording, Site
+from chainrax._audit.recording.operands import Recording
+from chainrax._audit.recording.site import Site
+from chainrax._support.jax_internals.traces import NEEDS_VALUES
 from chainrax._support.leaves import FloatFunction, Leaf, replaced
 
 Arrays: TypeAlias = Sequence[np.ndarray]
@@ -27,19 +29,24 @@ UNUSABLE = -1.0
 
 
 def suspicions(
-    calls: Sequence[Recording], paths: Collection[str], seed: int
+    calls: Sequence[Recording[Site]], paths: Collection[str], seed: int
 ) -> list[float]:
     """For each call, by what fraction the rule seems wrong in the given leaves."""
     site = calls[0].site
     moving = [number for number, path in site.paths.items() if path in paths]
     scores = [0.0] * len(calls)
-    for compiled in (True, False):
-        # Whatever keeps a rule from running here is for the full check to report.
-        with contextlib.suppress(Exception), site.settings():
-            evaluate = _evaluator(site, moving, seed, compiled=compiled)
-            for place, call in enumerate(calls if compiled else calls[:_EAGER_CALLS]):
-                scores[place] = _score(evaluate, call.arrays, moving, seed)
-            break
+
+    def score(*, compiled: bool) -> None:
+        evaluate = _evaluator(site, moving, seed, compiled=compiled)
+        for place, call in enumerate(calls if compiled else calls[:_EAGER_CALLS]):
+            scores[place] = _score(evaluate, call.arrays, moving, seed)
+
+    # Whatever keeps a rule from running here is for the full check to report.
+    with contextlib.suppress(Exception), site.settings():
+        try:
+            score(compiled=True)
+        except NEEDS_VALUES:
+            score(compiled=False)
     return scores
 
 

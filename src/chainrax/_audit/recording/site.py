@@ -1,16 +1,14 @@
 """One call of a rule, taken apart so that it can be repeated with recorded arrays."""
 
 import contextlib
-import dataclasses
-import functools
 import types
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
+from chainrax._audit.recording.operands import Origin, Signature
+from chainrax._audit.recording.settings import fingerprint, snapshot
 from chainrax._support import closures
 from chainrax._support.jax_internals.traces import is_tracer
 from chainrax._support.leaves import Leaf, PyTree, is_array, is_differentiable, split
@@ -24,21 +22,18 @@ _CLOSURE_DEPTH = 3
 _closure_version = jax.make_user_context(default_value=None)
 
 
-class Site:
-    """All of a call but its arrays. A traced call runs many times from one site.
-
-    The arrays are those of the arguments, and then the tracers in the rule's closure.
+class Site(Origin):
+    """The arrays are those of the arguments, and then the tracers in the closure.
 
     Attributes:
-        paths: For each array that the rule owes a derivative, its path, by its number.
         held: The paths of the other float leaves of the positional arguments.
         twins: The paths that repeat an array, each with its first path.
         outputs: The paths of the value's floats.
     """
 
     def __init__(self, rule: Rule) -> None:
-        self.rule, self._x64 = rule, jax.enable_x64.value
-        self.paths: dict[int, str] = {}
+        super().__init__()
+        self.rule = rule
         self.held: set[str] = set()
         self.twins: dict[str, str] = {}
         self.outputs: list[str] = []
@@ -75,38 +70,19 @@ class Site:
                 (cell, skeleton if tracers else None, None if tracers else value)
             )
             arrays += tracers
-        self._restorers = list(map(_restorer, arrays))
-        self._types = tuple((jax.typeof(x).shape, jax.typeof(x).dtype) for x in arrays)
-        return [jax.random.key_data(x) if _is_key(x) else x for x in arrays]
+        self._inputs.leaves[:] = map(snapshot, self._inputs.leaves)
+        self._functions = functions
+        return self._operands(arrays)
 
-    def signature(self) -> Hashable:
+    def signature(self) -> Signature:
         """Equal for the sites whose calls differ only in the values of their arrays."""
-        closure = [value for _, _, value in self._closure]
-        static = tuple(map(_fingerprint, [*self._inputs.leaves, *closure]))
-        return self._inputs.treedef, self._types, static, tuple(self.twins), self._x64
-
-    def restore(self, arrays: Sequence[np.ndarray]) -> list[Leaf]:
-        """Recorded arrays as the kinds of leaf that the rule got."""
-        with jax.enable_x64(self._x64):
-            return [f(x) for f, x in zip(self._restorers, arrays, strict=True)]
+        settings = [*self._inputs.leaves, *self._functions]
+        kind, numbers = fingerprint(settings, self._inputs.treedef)
+        return Signature(kind, numbers, (self._types, tuple(self.twins), self._x64))
 
     def arguments(self, leaves: Sequence[Leaf]) -> tuple[tuple[PyTree, ...], PyTree]:
         """The positional and the keyword arguments, with these leaves."""
         return self._inputs.fill(leaves[: len(self._inputs.holes)])
-
-    @contextlib.contextmanager
-    def settings(self) -> Iterator[None]:
-        """The program's precision, and no strictness that it may have been without."""
-        with (
-            jax.enable_x64(self._x64),
-            jax.numpy_dtype_promotion("standard"),
-            jax.numpy_rank_promotion("allow"),
-            jax.transfer_guard("allow"),
-            jax.debug_nans(False),
-            jax.debug_infs(False),
-            np.errstate(all="ignore"),
-        ):
-            yield
 
     @contextlib.contextmanager
     def closure(self, leaves: Sequence[Leaf]) -> Iterator[None]:
@@ -121,36 +97,6 @@ class Site:
                     stack.enter_context(_closure_version(object()))
                     cell.cell_contents = value
             yield
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Recording:
-    """A site, and the arrays that it had once."""
-
-    site: Site
-    arrays: Sequence[np.ndarray]
-
-    @functools.cached_property
-    def nbytes(self) -> int:
-        """The memory that the arrays take."""
-        return sum(array.nbytes for array in self.arrays)
-
-
-def _is_key(leaf: Leaf) -> bool:
-    return jax.dtypes.issubdtype(jax.typeof(leaf).dtype, jax.dtypes.prng_key)
-
-
-def _restorer(leaf: Leaf) -> Callable[[np.ndarray], Leaf]:
-    if not isinstance(leaf, jax.Array):
-        is_number = not hasattr(leaf, "dtype")
-        return lambda array: array.item() if is_number else np.asarray(array)
-    if _is_key(leaf):
-        return functools.partial(
-            jax.random.wrap_key_data, impl=jax.random.key_impl(leaf)
-        )
-    if jax.typeof(leaf).weak_type and not leaf.shape:
-        return lambda array: jnp.asarray(array.item())
-    return functools.partial(jnp.asarray, dtype=leaf.dtype)
 
 
 def _if_pytree(value: object) -> PyTree:
@@ -179,19 +125,3 @@ def _variables(functions: Sequence[object]) -> list[tuple[types.CellType, Any]]:
             for inner in (value if isinstance(value, tuple) else [value])
         ]
     return list(found.values())
-
-
-def _fingerprint(value: object) -> object:
-    """The same for a function or a rule that is defined anew for each call."""
-    if isinstance(value, types.FunctionType):
-        return value.__code__
-    if isinstance(value, np.ndarray | jax.Array):
-        is_small = value.size <= 64 and not (is_tracer(value) or _is_key(value))
-        return np.asarray(value).tobytes() if is_small else id(value)
-    if kinds.is_rule(value):
-        return type(value)
-    try:
-        hash(value)
-    except TypeError:
-        return type(value)
-    return type(value), value

@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 
-from chainrax._audit.import_hook import once_imported
+from chainrax._audit.recording.import_hook import once_imported
 
 # Each is known by a function on the stack, as the start of `module:function`.
 _PLACES = {

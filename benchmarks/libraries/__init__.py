@@ -1,0 +1,1 @@
+"""Small programs on public JAX libraries, which the audit is scored on."""

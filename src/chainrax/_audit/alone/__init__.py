@@ -1,0 +1,1 @@
+"""Checking one rule by itself, at inputs that the program gave it."""

@@ -1,0 +1,1 @@
+"""Seeing the rules and gradients of a running program, without changing it."""

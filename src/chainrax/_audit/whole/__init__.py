@@ -1,0 +1,1 @@
+"""Checking one gradient as the program takes it, operation by operation."""

@@ -1,0 +1,1 @@
+"""`chainrax audit`: plain `python` runs the program, and loads `inside` first."""
