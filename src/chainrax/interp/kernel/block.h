@@ -67,10 +67,7 @@ struct alignas(64) Block {
 // The lengths and strides of a window, as a local copy that no store can alias.
 struct Window {
   int planes, rows, taps, channels;
-  int64_t plane_stride, row_stride;
-  // To just below the window, where a warp that is roughly upright reads next. Its
-  // slanting path defeats the CPU's own prefetching.
-  int64_t ahead;
+  int64_t plane_stride, row_stride, ahead;
 
   template <class T>
   explicit Window(const Plan<T>& plan)
@@ -80,8 +77,7 @@ struct Window {
         channels(plan.channels),
         plane_stride(plan.axes[kPlane].stride),
         row_stride(plan.axes[kRow].stride),
-        ahead(int64_t{plan.axes[plan.band_axis].span} *
-              plan.axes[plan.band_axis].stride) {}
+        ahead(plan.ahead) {}
 };
 
 // The planes and rows of a window that lie in a band.

@@ -36,6 +36,10 @@ class Decoded {
     plan.band_axis = axes_[kPlane].column >= 0 ? kPlane
                      : axes_[kRow].column >= 0 ? kRow
                                                : kTap;
+    // Short rows pass before memory answers, and long ones would flush the cache.
+    constexpr int kLookAhead = 8192 / sizeof(T);
+    const Axis<T>& outer = axes_[plan.band_axis];
+    plan.ahead = int64_t{outer.span + kLookAhead / outer.stride} * outer.stride;
   }
 
   Plan<T> plan;

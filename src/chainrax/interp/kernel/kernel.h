@@ -66,6 +66,9 @@ struct Plan {
   bool has_weights;                 // If not, they are ones.
   int axis_count, sheets;
   const Axis<T>* axes;
+  // From a window to some rows below it, where a warp that is roughly upright reads
+  // next. Its slanting path defeats the CPU's own prefetching.
+  int64_t ahead;
 };
 
 // One image, and a run of its points. See gather and scatter in _core/primitives.py.

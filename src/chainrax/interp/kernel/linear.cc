@@ -24,13 +24,12 @@ struct Layout {
   bool is_reversed;
 };
 
-// Returns false if a coordinate is not finite, or needs folding. Unless `IsMapped`, the
-// coordinates are indices, in the order of the axes.
-template <int Rank, bool Pulls, bool IsMapped>
+// Returns false if a coordinate is not finite, or needs folding.
+template <int Rank, bool Pulls>
 CHAINRAX_OUTLINE bool Place(const Layout<Rank>& __restrict layout, const float* coords,
                             int padded, Cells<Rank>& __restrict cells) {
   const auto always = Broadcast<Ints>(layout.extrapolation == kFill ? 0 : -1);
-  const bool is_reversed = IsMapped && layout.is_reversed;
+  const bool is_reversed = layout.is_reversed;
   const auto origin = Broadcast<Ints>(layout.origin);
   Ints all_inside = ~Ints{};
   Floats sum = {};
@@ -44,8 +43,7 @@ CHAINRAX_OUTLINE bool Place(const Layout<Rank>& __restrict layout, const float* 
     CHAINRAX_UNROLL
     for (int k = 0; k < Rank; ++k) {
       const Ruler& ruler = layout.rulers[k];
-      const Floats given =
-          IsMapped ? (point[k] + ruler.shift) * ruler.scale + ruler.offset : point[k];
+      const Floats given = (point[k] + ruler.shift) * ruler.scale + ruler.offset;
       const Floats x = Between(given, ruler.first, ruler.last);
       const Floats anchor = Between(_mm256_floor_ps(x), ruler.low, ruler.high);
       givens += given;
@@ -60,6 +58,47 @@ CHAINRAX_OUTLINE bool Place(const Layout<Rank>& __restrict layout, const float* 
     Store(cells.is_kept + p, is_inside | always);
   }
   return AreFinite(sum) && (layout.extrapolation <= kFlat || !Any(~all_inside));
+}
+
+// Whether `PlaceByDefault` will do: the coordinates are indices, the outer half cells
+// are level, the fill lies beyond them, and a float holds any offset.
+bool HasDefaults(const Plan<float>& plan) {
+  bool has_defaults = plan.elements < 1 << 24;
+  for (int k = plan.band_axis; k < kAxes; ++k) {
+    const Axis<float>& axis = plan.axes[k];
+    has_defaults &= axis.column == k - plan.band_axis && axis.shift == 0 &&
+                    axis.scale == 1 && axis.offset == 0 && axis.origin == 0 &&
+                    axis.last_from_left && !axis.level_ends && axis.lower <= 0 &&
+                    axis.upper >= axis.size - 1 && axis.extrapolation == kFill &&
+                    axis.not_finite == kTakesFill;
+  }
+  return has_defaults;
+}
+
+// As `Place`, in two thirds of the operations.
+template <int Rank, bool Pulls>
+CHAINRAX_OUTLINE bool PlaceByDefault(const Layout<Rank>& __restrict layout,
+                                     const float* coords, int padded,
+                                     Cells<Rank>& __restrict cells) {
+  for (int64_t p = 0; p < padded; p += kPoints) {
+    PrefetchRows<Rank>(coords, p);
+    Floats point[Rank], offset = -Floats{};
+    ReadRows<Rank>(coords + p * Rank, point);
+    Ints is_inside = ~Ints{};
+    CHAINRAX_UNROLL
+    for (int k = 0; k < Rank; ++k) {
+      const Ruler& ruler = layout.rulers[k];
+      const Floats x = Between(point[k], Floats{}, ruler.last);
+      const Floats anchor = _mm256_min_ps(_mm256_floor_ps(x), ruler.high);
+      is_inside &= (point[k] >= ruler.lower) & (point[k] <= ruler.upper);
+      offset += anchor * Convert<Floats>(ruler.stride);
+      Store(cells.t[k] + p, x - anchor);
+      if (Pulls) Store(cells.sign[k] + p, (x == point[k]) & Ints(ruler.scale));
+    }
+    Store(cells.offset + p, Convert<Ints>(offset));
+    Store(cells.is_kept + p, is_inside);
+  }
+  return true;
 }
 
 // The two weights along an axis, and their derivatives.
@@ -329,24 +368,23 @@ class Loops {
  public:
   Loops(const Plan<float>& plan, const FloatJob& job) : channels_(plan.channels) {
     const Axis<float>* axes = plan.axes + (kAxes - Rank);
-    bool is_mapped = layout_.is_reversed = axes->column != 0;
+    layout_.is_reversed = axes->column != 0;
     layout_.origin = 0;
     for (int k = 0; k < Rank; ++k) {
       SetRuler(axes[k], layout_.rulers[k]);
       layout_.strides[k] = axes[k].stride;
       layout_.origin += axes[k].origin * axes[k].stride;
-      is_mapped |= axes[k].shift != 0 || axes[k].scale != 1 || axes[k].offset != 0;
     }
-    layout_.ahead = 2 * layout_.strides[0];
+    layout_.ahead = plan.ahead;
     layout_.extrapolation = axes->extrapolation;
     is_whole_ = job.band_begin == 0 && job.band_end == axes->size;
     room_ = job.band_end * layout_.strides[0] -
             RowOffset(layout_, (1 << (Rank - 1)) - 1) - kPoints;
 
-    if (job.slopes) {
-      place_ = is_mapped ? Place<Rank, true, true> : Place<Rank, true, false>;
+    if (HasDefaults(plan)) {
+      place_ = job.slopes ? PlaceByDefault<Rank, true> : PlaceByDefault<Rank, false>;
     } else {
-      place_ = is_mapped ? Place<Rank, false, true> : Place<Rank, false, false>;
+      place_ = job.slopes ? Place<Rank, true> : Place<Rank, false>;
     }
     WithConstant<kFewChannels>(channels_, [&](auto c) {
       const bool fades = Fades(*axes);
@@ -414,7 +452,7 @@ class Loops {
 
   Cells<Rank> cells_;
   Layout<Rank> layout_;
-  decltype(&Place<Rank, true, true>) place_;
+  decltype(&Place<Rank, true>) place_;
   decltype(&Gather<Rank, 1, true>) gather_;
   decltype(&Probe<Rank, 1, true>) probe_;
   decltype(&Scatter<Rank, 1, true>) scatter_;

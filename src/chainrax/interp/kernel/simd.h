@@ -121,17 +121,20 @@ int CountZeros(const T* values, int count) {
 
 // The largest table that `LookUp` reads in one instruction.
 template <class T>
-constexpr int kTableSize = kVectorBytes == 32 && sizeof(T) == 4 ? 8 : 0;
+constexpr int kTableSize = kVectorBytes == 32 ? kLanes<T> : 0;
 
 template <class T>
 CHAINRAX_INLINE Vector<T> LookUp([[maybe_unused]] const T* table,
                                  [[maybe_unused]] Mask<T> index) {
 #ifdef __AVX2__
-  if constexpr (sizeof(T) == 4) {
-    return _mm256_permutevar8x32_ps(Load(table), __m256i(index));
+  if constexpr (sizeof(T) == 8) {  // As two floats.
+    const Mask<T> low = (index & 3) << 1;
+    index = low | (low + 1) << 32;
   }
-#endif
+  return Vector<T>(_mm256_permutevar8x32_ps(__m256(Load(table)), __m256i(index)));
+#else
   __builtin_unreachable();
+#endif
 }
 
 // A strip is 16 bytes. Shuffles within the strips of a vector are cheap everywhere.
