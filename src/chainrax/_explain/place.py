@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from pathlib import Path
 from typing import Self
 
@@ -15,11 +15,17 @@ from chainrax._support.jax_internals.custom_rules import (
     operation_name,
 )
 from chainrax._support.jax_internals.jaxprs import Equation
-from chainrax._support.jax_internals.source import Frame, frames, named_scopes
+from chainrax._support.jax_internals.source import (
+    Frame,
+    call_sites,
+    frames,
+    named_scopes,
+)
 
 _MOST_CALLERS = 2
 _JAX = Path(jax.__file__).parent
 _NEVER_SHOWN = (_JAX, Path(__file__).parents[1])
+_SAMPLER = str(Path(__file__).parents[1] / "interp")
 _INSTALLED = {"site-packages", "dist-packages"}
 
 
@@ -57,6 +63,19 @@ class Place:
         """What the runs of one equation in all turns have in common."""
         return tuple((level.position, level.branch) for level in self.levels())
 
+    @functools.cached_property
+    def code(self) -> Hashable:
+        """What the runs of one piece of code share, in all layers and turns."""
+        return self.eqn.primitive, call_sites(self.eqn), self.outer and self.outer.code
+
+    def is_plumbing(self) -> bool:
+        """Whether it only hands values on, and is no part of what the user wrote."""
+        return self.name.startswith("chainrax_") and not self.sampler_function()
+
+    def sampler_function(self) -> str | None:
+        """The function or class of `interp` that was called to get here, if any."""
+        return _sampler_function(list(self.levels()))
+
     def describe(self, *, turns: bool = True) -> str:
         """For example `sqrt in norm at model.py:7 (block), in turn 2 ...`."""
         levels = list(self.levels())
@@ -67,21 +86,38 @@ class Place:
         detail = _operation(inside) + _location(inside, turns)
         return f"{rule.describe(turns=turns)}, whose rule runs {detail}"
 
+    def briefly(self) -> str:
+        """Only the layer and the user's innermost line, as in a list of places."""
+        stack = [frame for level in self.levels() for frame in frames(level.eqn)]
+        lines = [_line(frame) for frame in stack if _is_users(frame.file)]
+        return ", ".join(filter(None, [self._layer(), *lines[:1]])) or self.name
+
     def location(self, *, turns: bool = True) -> str:
         """What follows the operation's name in `describe`. It may be empty."""
+        return _location(list(self.levels()), turns, self._layer())
+
+    def _layer(self) -> str:
         levels = list(self.levels())
         # A custom_rule puts its own name around itself.
         rules = {level.name for level in levels if has_rule(level.eqn)}
         scopes = [name for level in levels[::-1] for name in named_scopes(level.eqn)]
-        layer = "/".join(name for name in scopes if name not in rules)
-        return _location(levels, turns, layer)
+        return "/".join(name for name in scopes if name not in rules)
 
     def library_function(self) -> str | None:
         """The library's function that the user's line called to get here."""
         return _library_function(list(self.levels()))
 
 
+def _sampler_function(levels: list[Place]) -> str | None:
+    stack = [frame for level in levels for frame in frames(level.eqn)]
+    names = [frame.function for frame in stack if frame.file.startswith(_SAMPLER)]
+    return names[-1].removesuffix(".__call__") if names else None
+
+
 def _operation(levels: list[Place]) -> str:
+    # The operations inside the sampler mean nothing to its user.
+    if sampler := _sampler_function(levels):
+        return sampler
     name, function = levels[0].name.lstrip("_"), _library_function(levels)
     return name if function in (None, name) else f"{name} in {function}"
 
@@ -116,8 +152,7 @@ def _location(levels: list[Place], turns: bool, layer: str = "") -> str:
 
     def line(frame: Frame) -> str:
         is_beside = main and frame is not main and frame.file == main.file
-        start = "line " if is_beside else f"{_short(frame.file)}:"
-        return f"{start}{frame.line} ({frame.function.rpartition('.')[2]})"
+        return _line(frame, with_file=not is_beside)
 
     parts = [layer]
     if main:
@@ -133,6 +168,11 @@ def _location(levels: list[Place], turns: bool, layer: str = "") -> str:
                 text += f" at {line(start)}"
         text += "".join(f", called from {line(f)}" for f in stack if f in callers)
     return text
+
+
+def _line(frame: Frame, *, with_file: bool = True) -> str:
+    start = f"{_short(frame.file)}:" if with_file else "line "
+    return f"{start}{frame.line} ({frame.function.rpartition('.')[2]})"
 
 
 @functools.cache

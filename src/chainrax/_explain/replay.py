@@ -8,13 +8,14 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Collection, Hashable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
 from chainrax._explain.place import Place
+from chainrax._explain.subject import Subject
 from chainrax._explain.tape import Node, Pull, Run, Segment, Tape
 from chainrax._support.jax_internals.custom_rules import (
     body_of,
@@ -23,10 +24,12 @@ from chainrax._support.jax_internals.custom_rules import (
     keeping_pullback_lines,
 )
 from chainrax._support.jax_internals.jaxprs import (
+    Equation,
     Jaxpr,
     bind,
     called_jaxpr,
     evaluate,
+    inner_jaxprs,
     interpret,
     scan_operands,
     while_parts,
@@ -37,6 +40,25 @@ from chainrax._support.leaves import is_inexact, replaced, zeros_like
 # A replayed operation takes a fraction of a millisecond, and its values are kept.
 _SHORT_SCAN = 128
 _MOST_OPERATIONS = 10_000
+
+
+@dataclasses.dataclass(frozen=True)
+class _Alike:
+    """An equation, equal to all that do the same, so that they share a compilation."""
+
+    key: Hashable
+    eqn: Equation = dataclasses.field(compare=False)
+
+    @classmethod
+    def of(cls, eqn: Equation) -> Self:
+        return cls((eqn.primitive, eqn.ctx, *eqn.params.items()), eqn)
+
+
+# Compiling is most of a replay's time, and one seldom explains a model only once.
+@functools.lru_cache(maxsize=1024)
+def _compiled_pull(alike: _Alike) -> Pull:
+    run = functools.partial(bind, alike.eqn)
+    return jax.jit(functools.partial(_pull, run), static_argnums=2)
 
 
 class Replay:
@@ -54,10 +76,12 @@ class Replay:
         self._opened, self._compiled = opened, compiled
         self._handed_on: list[Node] = []
 
-    def forward(self, jaxpr: Jaxpr, arguments: dict[str, jax.Array]) -> None:
-        """Run the function on its float leaves, which are given by path."""
-        inputs = [self.tape.give(value, path) for path, value in arguments.items()]
-        self.tape.results = self._run(jaxpr, inputs, None)
+    def forward(self, subject: Subject) -> None:
+        """Run the function."""
+        give = self.tape.give
+        inputs = [give(x, path, varies=True) for path, x in subject.point.items()]
+        inputs += [give(x, path) for path, x in subject.data.items()]
+        self.tape.results = self._run(subject.jaxpr, inputs, None)
 
     def _run(self, jaxpr: Jaxpr, inputs: list[Node], outer: Place | None) -> list[Node]:
         positions = itertools.count()
@@ -93,10 +117,12 @@ class Replay:
             pull = functools.partial(_pull, functools.partial(run, params=options))
             if is_asked_for:
                 return self._inside_rule(place, pull, inputs)
-        else:
-            # Equal equations in different places share one compilation.
-            key = (eqn.primitive, eqn.ctx, *eqn.params.items())
+        elif inner_jaxprs(eqn) or eqn.effects or "callback" in primitive:
+            # These may hold the user's arrays and functions, so they are not kept long.
+            key = _Alike.of(eqn)
             pull = self._compile(key, functools.partial(_pull, run), static_argnums=2)
+        else:
+            pull = _compiled_pull(_Alike.of(eqn))
         is_closed = has_rule(eqn) or primitive in ("scan", "while")
         return self._apply(place, run, pull, inputs, is_closed)
 

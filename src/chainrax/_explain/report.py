@@ -1,12 +1,27 @@
 """What `explain` returns."""
 
 import dataclasses
-from typing import Any, Self
+from collections.abc import Sequence
+from typing import Self
 
+import jax
 import numpy as np
 
 from chainrax._support.leaves import norm
 from chainrax._support.messages import describe
+
+_MOST_LISTED = 3
+
+
+def listed(items: Sequence[str], separator: str = ", ") -> str:
+    """The first few, and how many more there are."""
+    more = len(items) - _MOST_LISTED
+    return separator.join(items[:_MOST_LISTED]) + f" and {more} more" * (more > 0)
+
+
+def likewise(places: Sequence[str]) -> str:
+    """The sentence that folds like findings at other places into one. May be empty."""
+    return f" The same happens at {listed(places, '; ')}." if places else ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,7 +34,7 @@ class Cotangent:
     norm: float
 
     @classmethod
-    def of(cls, path: str, array: Any) -> Self:
+    def of(cls, path: str, array: jax.Array | np.ndarray) -> Self:
         """Summarise a concrete array."""
         return cls(path, array.shape, array.dtype, norm(array))
 
@@ -39,7 +54,10 @@ class Step:
 
 @dataclasses.dataclass(frozen=True)
 class Remark:
-    """Something suspicious. Its `kind` is "nonfinite", "precision" or "zero"."""
+    """Something suspicious.
+
+    Its `kind` is "nonfinite", "exploding", "vanishing", "zero" or "precision".
+    """
 
     kind: str
     message: str
@@ -52,9 +70,9 @@ class Explanation:
     Attributes:
         name: The function's name.
         steps: The hand-written rules, in the order in which they ran.
-        gradients: The gradient of each float leaf of the arguments.
-        findings: The first NaN or infinity, changes of precision, and where the
-            gradient became all zeros.
+        gradients: The gradient of each float leaf that was differentiated.
+        findings: The gravest first: the first NaN or infinity, a gradient that explodes
+            or vanishes, where it became all zeros, and changes of precision.
         notes: What was left out, and why.
 
     Examples:

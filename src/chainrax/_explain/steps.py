@@ -5,10 +5,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
 from chainrax._explain import tape
-from chainrax._explain.report import Cotangent, Remark, Step
+from chainrax._explain.findings.precision import Cast
+from chainrax._explain.report import Cotangent, Step
 from chainrax._support.jax_internals.custom_rules import rule_kind
 from chainrax._support.leaves import is_differentiable, replaced, split
 from chainrax._support.paths import leaf_paths
@@ -24,7 +26,7 @@ class Recorder:
     """Collects the cotangents that enter and leave each rule."""
 
     def __init__(self) -> None:
-        self.casts: list[Remark] = []
+        self.casts: dict[Cast, None] = {}
         self._steps: list[Step] = []
         self._watched: set[str] = set()
 
@@ -43,13 +45,9 @@ class Recorder:
             jax.effects_barrier()
             self._steps.append(Step(place.name, got, gave))
 
-    def cast(self, rule: str, path: str, found: Any, expected: Any) -> None:
+    def cast(self, rule: str, path: str, found: np.dtype, expected: np.dtype) -> None:
         """Note that a rule's tangent was cast to its primal's dtype."""
-        message = (
-            f"The precision changes in the rule of {rule}: its tangent for {path} is "
-            f"{found}, and was cast to {expected}."
-        )
-        self.casts.append(Remark("precision", message))
+        self.casts[Cast(rule, path, found, expected)] = None
 
     def watch(
         self, call: Call, run: Callable[[list[Any]], Output], operands: list[Any]

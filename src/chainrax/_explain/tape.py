@@ -9,7 +9,9 @@ import jax
 import numpy as np
 
 from chainrax._explain.place import Place
-from chainrax._support.leaves import is_inexact
+from chainrax._support.leaves import is_inexact, norm
+
+MATRIX_PRODUCTS = ("dot_general", "conv_general_dilated")
 
 Run: TypeAlias = Callable[[Sequence[jax.Array]], Sequence[jax.Array]]
 Pull: TypeAlias = Callable[
@@ -48,6 +50,11 @@ class Node:
     def is_finite(self) -> bool:
         """Whether it holds no NaN and no infinity."""
         return bool(np.isfinite(self.floats).all())
+
+    @functools.cached_property
+    def norm(self) -> float:
+        """Its Euclidean norm."""
+        return norm(self.floats)
 
     @functools.cached_property
     def is_zero(self) -> bool:
@@ -114,12 +121,12 @@ class Tape:
 
     @property
     def arguments(self) -> list[Node]:
-        """The float leaves of the arguments."""
+        """The float leaves of the arguments, whether differentiated or not."""
         return [node for node in self.given if node.path]
 
-    def give(self, value: Any, path: str | None = None) -> Node:
+    def give(self, value: Any, path: str | None = None, varies: bool = False) -> Node:
         """Add a constant, or with its path an argument."""
-        self.given.append(Node(value, varies=path is not None, path=path))
+        self.given.append(Node(value, varies, path))
         return self.given[-1]
 
     def record(

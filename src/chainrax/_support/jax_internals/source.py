@@ -1,5 +1,6 @@
 """Where in the user's code an equation was made."""
 
+from collections.abc import Hashable
 from typing import NamedTuple
 
 from jax.extend import source_info_util
@@ -31,3 +32,13 @@ def named_scopes(eqn: Equation) -> list[str]:
 def hide_from_source_info(file: str) -> None:
     """Keep JAX's errors and profiles from taking a file of ours for the user's."""
     source_info_util.register_exclusion(file)
+
+
+def call_sites(eqn: Equation) -> Hashable:
+    """Equal for equations that the same chain of calls made, as in a Python loop.
+
+    Unlike `frames` it tells two calls on one line apart, and it is much quicker.
+    """
+    traceback = eqn.source_info.traceback
+    codes, offsets = traceback.raw_frames() if traceback else ((), ())
+    return tuple(map(id, codes)), tuple(offsets)

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from chainrax._explain.findings import sampler
+from chainrax._explain.findings.search import Source, first_source, is_not_finite
 from chainrax._explain.report import Remark
-from chainrax._explain.search import Source, first_source, is_not_finite
 from chainrax._explain.tape import Node, Operation, Tape
 from chainrax._support.jax_internals.custom_rules import has_rule
 from chainrax._support.leaves import is_inexact
@@ -54,15 +55,17 @@ def _infinity(tape: Tape, nan: Source) -> Source | None:
     return source if is_earlier else None
 
 
-def remarks(of_value: Fault | None, of_gradient: Fault | None) -> Iterator[Remark]:
+def remarks(
+    tape: Tape, of_value: Fault | None, of_gradient: Fault | None
+) -> Iterator[Remark]:
     """One finding for the value, and one for the gradient if it has its own cause."""
     if of_value:
-        yield Remark("nonfinite", _tell(of_value))
+        yield Remark("nonfinite", _tell(tape, of_value))
     if not of_gradient:
         return
     if of_value and _root(of_gradient.source) == _root(of_value.source):
         return
-    message, maker = _tell(of_gradient), of_gradient.source.maker
+    message, maker = _tell(tape, of_gradient), of_gradient.source.maker
     leaks = [op for op in of_gradient.source.route if op.is_backward]
     if leaks and not (maker and maker.is_backward):
         start = "It" if of_value else "The value is finite all the same, but it"
@@ -82,8 +85,13 @@ def _root(source: Source) -> object:
     return dataclasses.replace(rules[-1], in_pullback=False) if rules else place
 
 
-def _tell(fault: Fault) -> str:
+def _tell(tape: Tape, fault: Fault) -> str:
     kind, maker = "NaN" if fault.is_nan else "infinity", fault.source.maker
+    # A fill of NaN is a constant, but the cause is the point that reads it.
+    first = maker or next(iter(fault.source.route), None)
+    if first and (words := sampler.why_not_finite(tape, first)):
+        place = first.place.describe()
+        return f"The forward pass gets its first {kind} from {place}. {words}"
     if maker is None:
         article = "a" if fault.is_nan else "an"
         node, index = fault.source.node, fault.source.index
@@ -123,6 +131,8 @@ def _numbers(source: Source) -> str:
     """What went into the first bad element, if the operation works on each alone."""
     maker, output, index = source.maker, source.node, source.index
     assert maker is not None
+    if maker.place.sampler_function():
+        return ""
     if maker.is_closed or has_rule(maker.place.eqn):
         return ""
     which = maker.outputs.index(output)

@@ -1,0 +1,1 @@
+"""From a tape to what `explain` tells the user."""
