@@ -23,7 +23,6 @@ from chainrax._support.jax_internals.traces import is_staging, is_tracer
 from chainrax._support.leaves import PyTree
 from chainrax._support.messages import first_line, name_of
 from chainrax._support.validation import require_function
-from chainrax.rules import _settings
 from chainrax.rules._differentiate import require_floats
 
 
@@ -73,25 +72,29 @@ def explain(
     require_floats(where, asked, "args")
     f = functools.partial(f, **kwargs)
     recorder = Recorder()
-    with _settings.observer(recorder), jax.debug_nans(False), jax.debug_infs(False):
-        subject = Subject.of(without_aux(where, f) if has_aux else f, args, chosen)
-        replays = None if subject.jaxpr is None else _Replays(subject)
-        values, gradients = _differentiate(subject, replays)
-        steps, notes = recorder.take_steps(), list(subject.notes)
-        tape, faults, trends = None, [], []
-        if replays:
+    with jax.debug_nans(False), jax.debug_infs(False):
+        function = without_aux(where, f) if has_aux else f
+        subject = recorder.watching(Subject.of)(function, args, chosen)
+        notes, tape, faults, trends = list(subject.notes), None, [], []
+        if subject.jaxpr is None:
+            values, gradients = recorder.watching(_differentiate)(subject, None)
+            steps = recorder.take_steps()
+        else:
+            replays = _Replays(subject, recorder)
+            values, gradients = _differentiate(subject, replays)
             with _silence():
                 first = replays.run(recorder.after_pullback)
-                steps = steps if first.errors else recorder.take_steps()
-                tape, faults = first.tape, replays.locate(first, values, gradients)
+                if first.errors:  # Then the replay has missed some steps.
+                    where = first.errors[0][0].describe()
+                    notes.append(f"The backward pass of {where} could not be replayed.")
+                    recorder.take_steps()
+                    recorder.watching(_differentiate)(subject, None)
+                steps, tape = recorder.take_steps(), first.tape
+                faults = replays.locate(first, values, gradients)
                 try:
                     trends = growth.remarks(tape)
                 except Exception as error:  # The other findings are worth having.
                     notes.append(f"No growth was measured: {first_line(error)}")
-            notes += [
-                f"The backward pass of {place.describe()} could not be replayed."
-                for place, _ in first.errors[:1]
-            ]
     leaves = list(map(Cotangent.of, subject.point, gradients))
     dead = [leaf.path for leaf in leaves if leaf.norm == 0 and 0 not in leaf.shape]
     findings = [
@@ -106,15 +109,15 @@ def explain(
 class _Replays:
     """Replays of one function, each of which opens more of what the last blamed."""
 
-    def __init__(self, subject: Subject) -> None:
-        self._subject = subject
+    def __init__(self, subject: Subject, recorder: Recorder) -> None:
+        self._subject, self._recorder = subject, recorder
         self._opened: set[Place] = set()
         self._compiled: dict[Hashable, Any] = {}
         self._fill_zeros = False
 
     def run(self, after_pullback: Callable[..., None] | None = None) -> Replay:
         """Replay both passes."""
-        replay = Replay(self._opened, self._compiled)
+        replay = Replay(self._opened, self._compiled, self._recorder)
         replay.forward(self._subject)
         replay.backward(self._fill_zeros, after_pullback)
         return replay

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
 from chainrax._explain.place import Place
+from chainrax._explain.steps import Recorder
 from chainrax._explain.subject import Subject
 from chainrax._explain.tape import Node, Pull, Run, Segment, Tape
 from chainrax._support.jax_internals.custom_rules import (
@@ -69,11 +70,15 @@ class Replay:
     """
 
     def __init__(
-        self, opened: Collection[Place], compiled: dict[Hashable, Any]
+        self,
+        opened: Collection[Place],
+        compiled: dict[Hashable, Any],
+        recorder: Recorder,
     ) -> None:
         self.tape = Tape()
         self.errors: list[tuple[Place, Exception]] = []
         self._opened, self._compiled = opened, compiled
+        self._recorder = recorder
         self._handed_on: list[Node] = []
 
     def forward(self, subject: Subject) -> None:
@@ -117,8 +122,8 @@ class Replay:
             pull = functools.partial(_pull, functools.partial(run, params=options))
             if is_asked_for:
                 return self._inside_rule(place, pull, inputs)
-        elif inner_jaxprs(eqn) or eqn.effects or "callback" in primitive:
-            # These may hold the user's arrays and functions, so they are not kept long.
+        elif inner_jaxprs(eqn) or "callback" in primitive or "chainrax" in primitive:
+            # These may run rules or hold arrays, so no later `explain` shares them.
             key = _Alike.of(eqn)
             pull = self._compile(key, functools.partial(_pull, run), static_argnums=2)
         else:
@@ -132,7 +137,7 @@ class Replay:
 
     def _compile(self, key: Hashable, function: Callable[..., Any], **how: Any) -> Any:
         if key not in self._compiled:
-            self._compiled[key] = jax.jit(function, **how)
+            self._compiled[key] = jax.jit(self._recorder.watching(function), **how)
         return self._compiled[key]
 
     def _apply(

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 import numpy as np
@@ -19,6 +19,8 @@ from chainrax.rules._lowering.call import Call
 from chainrax.rules._lowering.linear_primitive import LinearMap
 from chainrax.rules._lowering.output import Output
 
+P = ParamSpec("P")
+R = TypeVar("R")
 TAP = "chainrax_tap"
 
 
@@ -29,6 +31,18 @@ class Recorder:
         self.casts: dict[Cast, None] = {}
         self._steps: list[Step] = []
         self._watched: set[str] = set()
+
+    def watching(self, function: Callable[P, R]) -> Callable[P, R]:
+        """`function`, with taps around the rules that it calls.
+
+        JAX compiles anew for each recorder, so as little as possible runs this way.
+        """
+
+        def watched(*args: P.args, **kwargs: P.kwargs) -> R:
+            with _settings.observer(self):
+                return function(*args, **kwargs)
+
+        return watched
 
     def take_steps(self) -> list[Step]:
         """The rules that have run since the last time that this was asked."""

@@ -1,5 +1,6 @@
 import collections
 import dataclasses
+import operator
 from typing import NamedTuple
 
 import equinox as eqx
@@ -206,3 +207,13 @@ def test_a_tangent_keeps_its_order_and_joins_one_in_another_order():
     assert list(-2 * tangent) == [-2, -4]
     other = Tangent(bias=20.0, weight=10.0)
     assert list(jax.tree.map(lambda a, b: a + b, tangent, other)) == [11, 22]
+
+
+def test_jit_sees_the_order_of_a_tangents_fields():
+    difference = jax.jit(lambda tangent: operator.sub(*tangent))
+    doubled = jax.jit(lambda tangent: 2 * tangent)
+    tangents = [cr.Tangent(a=1.0, b=2.0), cr.Tangent(b=2.0, a=1.0)] * 2
+    assert list(map(difference, tangents)) == [-1, 1] * 2
+    assert [list(doubled(tangent)) for tangent in tangents] == [[2, 4], [4, 2]] * 2
+    whole = jax.tree.map(difference, tangents, is_leaf=lambda x: x is not tangents)
+    assert whole == [-1, 1] * 2

@@ -1,6 +1,7 @@
 """Which transforms are running, and what JAX raises under them."""
 
 import inspect
+import sys
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -138,3 +139,14 @@ def lacks_axis_name(error: Exception) -> bool:
 def refuses_tangent_structure(error: Exception) -> bool:
     """Whether `jax.jvp` raised this for tangents that are unlike their primals."""
     return "arguments to jax.jvp must have the same tree structure" in str(error)
+
+
+def is_pairing_leaves(depth: int) -> bool:
+    """Whether `tree.map` called the function that is `depth` frames above the caller.
+
+    JAX compares the static data of pytree nodes in one way for two purposes: to pair
+    the leaves of trees, and to look up a compiled program. Only the caller differs.
+    """
+    code = sys._getframe(depth + 1).f_code
+    is_in_tree_util = code.co_filename == jax.tree_util.tree_map.__code__.co_filename
+    return is_in_tree_util and "flatten_up_to" in code.co_names

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from chainrax._support.jax_internals.traces import is_pairing_leaves
 from chainrax._support.leaves import Leaf, PyTree, is_differentiable, is_numeric
 from chainrax._support.messages import describe
 from chainrax.rules._errors import RuleError
@@ -26,10 +27,26 @@ from chainrax.rules._tangents.projection import add_to_primal
 class _Names(tuple[Any, ...]):
     """The sorted names of a Tangent's fields, and the order in which they were given.
 
-    Only the names are compared, so that `tree.map` joins tangents in any order.
+    Unpacking shows the order, so `jit` must not reuse a program that saw another one.
+    But `tree.map` pairs fields by name, and may join tangents in any order.
     """
 
     given: tuple[Any, ...] = ()
+    __hash__ = tuple.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return not self._differs(other)
+
+    def __ne__(self, other: object) -> bool:
+        return self._differs(other)
+
+    def _differs(self, other: object) -> bool:
+        if not isinstance(other, _Names) or tuple(self) != tuple(other):
+            return True
+        return self.given != other.given and not is_pairing_leaves(depth=2)
+
+    def __repr__(self) -> str:
+        return repr(self.given)
 
 
 @jax.tree_util.register_pytree_with_keys_class
