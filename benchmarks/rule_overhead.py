@@ -1,4 +1,4 @@
-"""What a rule costs, compiled and traced, beside the same rule as a bare custom_vjp."""
+"""What a rule costs, compiled and traced, beside a bare custom_vjp or autodiff."""
 
 import sys
 from collections.abc import Callable
@@ -12,6 +12,8 @@ sys.path.insert(0, str(Path(__file__).parents[1]))  # to run as a script too
 
 import chainrax as cr
 from benchmarks import harness
+
+TURNS = 1000
 
 
 def three_ways(
@@ -60,6 +62,54 @@ def network_gradient(layer: Any) -> Any:
     return jax.grad(loss)
 
 
+def recurrence(w: jax.Array, xs: jax.Array) -> jax.Array:
+    def turn(h: jax.Array, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        h = jnp.tanh(w * h + x)
+        return h, h
+
+    return jax.lax.scan(turn, jnp.zeros_like(w), xs)[1]
+
+
+def recurrence_rrule(w: jax.Array, xs: jax.Array) -> Any:
+    """It keeps nothing but its value, from which each turn's slope follows."""
+    hs = recurrence(w, xs)
+
+    def pullback(dhs: jax.Array) -> Any:
+        def turn(carry: Any, row: Any) -> Any:
+            (later, dw), (h, dh) = carry, row
+            dz = (dh + w * later) * (1 - h**2)
+            return (dz, dw + later * h), dz
+
+        zeros = jnp.zeros_like(w)
+        (_, dw), dxs = jax.lax.scan(turn, (zeros, zeros), (hs, dhs), reverse=True)
+        return dw, dxs
+
+    return hs, pullback
+
+
+def last_state(w: jax.Array, x: jax.Array) -> jax.Array:
+    return jax.lax.fori_loop(0, TURNS, lambda _, h: jnp.tanh(w * h + x), x)
+
+
+def forward_modes(primal: Any, rrule: Any, *args: jax.Array) -> dict[str, Any]:
+    """A compiled jvp: by autodiff, derived from a pullback, and by an frule."""
+    by_vjp, by_hand, given = (cr.custom_rule(primal, forward=True) for _ in range(3))
+    for rule in (by_vjp, given):
+        rule.def_rrule(lambda *args: jax.vjp(primal, *args))
+    given.def_frule(lambda primals, tangents: jax.jvp(primal, primals, tangents))
+    ways = {"autodiff": primal, "an frule": given, "pullback from jax.vjp": by_vjp}
+    if rrule:
+        by_hand.def_rrule(rrule)
+        ways["pullback by hand"] = by_hand
+    found = {
+        name: harness.compiled(lambda p, t, f=f: jax.jvp(f, p, t), args, args)
+        for name, f in ways.items()
+    }
+    for name, contender in found.items():
+        harness.confirm(name, contender.run(), found["autodiff"].run())
+    return found
+
+
 def tracing(function: Any, *args: Any) -> harness.Contender:
     # A new function each time, or JAX would reuse the trace.
     return harness.Contender(lambda: jax.make_jaxpr(lambda *a: function(*a))(*args))
@@ -94,6 +144,11 @@ def main() -> None:
         cases[f"tracing, {count} leaves"] = {
             n: tracing(jax.grad(f), leaves) for n, f in penalties.items()
         }
+    w, xs = jnp.full(250, 0.5), jax.random.normal(keys[0], (TURNS, 250))
+    cases["jvp of a scan, all states"] = forward_modes(
+        recurrence, recurrence_rrule, w, xs
+    )
+    cases["jvp of a scan, last state"] = forward_modes(last_state, None, w, xs[0])
     rows = [
         row
         for case, found in cases.items()

@@ -15,7 +15,7 @@ import numpy as np
 
 from chainrax._explain.findings import growth, nonfinite, precision, zeros
 from chainrax._explain.place import Place
-from chainrax._explain.replay import Replay
+from chainrax._explain.replay import Compiled, Replay
 from chainrax._explain.report import Cotangent, Explanation, Remark
 from chainrax._explain.steps import Recorder
 from chainrax._explain.subject import Subject, positions, without_aux
@@ -112,7 +112,7 @@ class _Replays:
     def __init__(self, subject: Subject, recorder: Recorder) -> None:
         self._subject, self._recorder = subject, recorder
         self._opened: set[Place] = set()
-        self._compiled: dict[Hashable, Any] = {}
+        self._compiled: dict[Hashable, Compiled] = {}
         self._fill_zeros = False
 
     def run(self, after_pullback: Callable[..., None] | None = None) -> Replay:

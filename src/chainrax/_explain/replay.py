@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Collection, Hashable, Sequence
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -42,6 +42,8 @@ from chainrax._support.leaves import is_inexact, replaced, zeros_like
 _SHORT_SCAN = 128
 _MOST_OPERATIONS = 10_000
 
+Compiled: TypeAlias = Callable[..., list[Any]]
+
 
 @dataclasses.dataclass(frozen=True)
 class _Alike:
@@ -72,7 +74,7 @@ class Replay:
     def __init__(
         self,
         opened: Collection[Place],
-        compiled: dict[Hashable, Any],
+        compiled: dict[Hashable, Compiled],
         recorder: Recorder,
     ) -> None:
         self.tape = Tape()
@@ -104,6 +106,7 @@ class Replay:
         if (body := called_jaxpr(eqn)) is not None:
             return self._run(body, inputs, place)
         if primitive == "cond":
+            # The values are concrete, so only the branch that is taken need run.
             branch = int(inputs[0].value)
             taken = dataclasses.replace(place, branch=branch)
             outputs = self._run(eqn.params["branches"][branch], inputs[1:], taken)
@@ -116,6 +119,7 @@ class Replay:
             return self._while(place, inputs)
 
         run = functools.partial(bind, eqn)
+        pull: Pull
         if has_rule(eqn):
             # A pullback may need concrete values, so it is not compiled.
             options = keeping_pullback_lines(eqn)
@@ -135,7 +139,7 @@ class Replay:
         is_short = 0 < loop.eqn.params.get("length", 0) <= _SHORT_SCAN
         return is_short and len(self.tape.operations) < _MOST_OPERATIONS
 
-    def _compile(self, key: Hashable, function: Callable[..., Any], **how: Any) -> Any:
+    def _compile(self, key: Hashable, function: Compiled, **how: Any) -> Compiled:
         if key not in self._compiled:
             self._compiled[key] = jax.jit(self._recorder.watching(function), **how)
         return self._compiled[key]
@@ -153,6 +157,7 @@ class Replay:
 
     def _differentiable(self, call: Segment) -> list[Node]:
         if any(node.varies for node in call.inputs):
+            # A cut is kept too, so that a zero gradient can be put down to it.
             self.tape.calls.append(call)
             for node in call.outputs:
                 is_cut = call.place.name == "stop_gradient"
@@ -162,6 +167,7 @@ class Replay:
     def _inside_rule(self, place: Place, pull: Pull, inputs: list[Node]) -> list[Node]:
         """Record the function's body, but differentiate it by its rule."""
         body = body_of(place.eqn)
+        # Copies do not vary, so nothing in the body is differentiated.
         constants = self.tape.record(place, list, inputs)
         outputs = self.tape.record(place, list, self._run(body, constants, place))
         return self._differentiable(
@@ -181,6 +187,7 @@ class Replay:
     def _scan(self, place: Place, inputs: list[Node]) -> list[Node]:
         options = place.eqn.params
         constants, carry, scanned = scan_operands(place.eqn, inputs)
+        # A node for each row lets a fault be traced to its turn.
         rows = [self._apply(place, _unstack, _pull_unstack, [x]) for x in scanned]
         turns, stacked = range(options["length"]), {}
         for turn in reversed(turns) if options["reverse"] else turns:
@@ -222,6 +229,7 @@ class Replay:
         tape = self.tape
         tape.is_backward = True
         for node in filter(lambda node: node.varies, dict.fromkeys(tape.results)):
+            # A value that is returned twice gets the cotangent twice.
             times = tape.results.count(node)
             node.cotangent = tape.give(jnp.full_like(node.value, times))
         for node in self._handed_on if fill_zeros else ():
@@ -234,6 +242,7 @@ class Replay:
             try:
                 call.pulled = self._pull_back(call)
             except Exception as error:
+                # Going on still finds the faults that lie elsewhere.
                 self.errors.append((call.place, error))
                 continue
             if after_pullback:
@@ -254,6 +263,7 @@ class Replay:
         inputs = call.inputs + call.received
         values = [node.value for node in inputs]
         place, is_closed = call.place, call.is_closed
+        # Traced and replayed, a pullback can be blamed line by line.
         if has_rule(place.eqn) and place in self._opened:
             try:
                 jaxpr, shapes = jax.make_jaxpr(pull, return_shape=True)(values)
@@ -289,6 +299,7 @@ def _pull(
         is_reached[:] = [not isinstance(part, SymbolicZero) for part in parts]
         return tuple(p if r else None for p, r in zip(parts, is_reached, strict=True))
 
+    # Only a rule is told which of its cotangents are symbolic zeros.
     probe = custom_vjp(lambda *values: values)
     probe.defvjp(
         lambda *values: (tuple(x.value for x in values), None),
@@ -321,12 +332,18 @@ def _unstack(arrays: Sequence[jax.Array]) -> list[jax.Array]:
 
 
 # Autodiff would pad the cotangent of each row to the whole array.
-def _pull_stack(rows: Any, cotangents: Any, varying: Any) -> list[jax.Array | None]:
+def _pull_stack(
+    rows: Sequence[jax.Array], cotangents: Any, varying: Sequence[bool]
+) -> list[jax.Array | None]:
     pairs = zip(_unstack(cotangents), varying, strict=True)
     return [row if varies else None for row, varies in pairs]
 
 
-def _pull_unstack(arrays: Any, cotangents: Any, varying: Any) -> list[jax.Array]:
+def _pull_unstack(
+    arrays: Sequence[jax.Array],
+    cotangents: Sequence[jax.Array | None],
+    varying: Sequence[bool],
+) -> list[jax.Array]:
     zeros = zeros_like(arrays[0][0])
     return _stack([zeros if row is None else row for row in cotangents])
 

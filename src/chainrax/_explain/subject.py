@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -109,11 +109,12 @@ def _python_fields(args: Sequence[PyTree]) -> set[str]:
     }
 
 
-def positions(where: str, argnums: object, count: int) -> list[int]:
+def positions(where: str, argnums: Any, count: int) -> list[int]:
     """The arguments that `argnums` picks, counted from the front."""
     if argnums is None:
         return list(range(count))
-    given = list(argnums) if isinstance(argnums, tuple | list | range) else [argnums]
+    is_many = isinstance(argnums, tuple | list | range)
+    given = list(argnums) if is_many else [argnums]
     if not given or any(type(n) is bool or not hasattr(n, "__index__") for n in given):
         raise TypeError(
             f"{where}: argnums must be an integer or a tuple of integers, but is "

@@ -39,8 +39,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 class Example:
     """Inputs at which to check a rule; see `CustomRule.def_example`."""
 
-    make_args: Callable[[], Any]
-    kwargs: Mapping[str, Any]
+    make_args: Callable[[], PyTree]
+    kwargs: Mapping[str, PyTree]
     fixed: Patterns
 
 
@@ -71,6 +71,7 @@ class CustomRule(Generic[P, R]):
         self.examples: list[Example] = []
         self._rrules, self._frules = RuleTable(), RuleTable()
 
+    # Late, since an unpickled rule is made without `__init__`.
     @functools.cached_property
     def _signature(self) -> Signature:
         return Signature(self.primal)
@@ -145,7 +146,7 @@ class CustomRule(Generic[P, R]):
         self,
         make_args: F,
         *,
-        kwargs: Mapping[str, Any] | None = None,
+        kwargs: Mapping[str, PyTree] | None = None,
         fixed: Patterns = None,
     ) -> F:
         """Register inputs for `chainrax check` and `pytest --chainrax`.
@@ -160,26 +161,32 @@ class CustomRule(Generic[P, R]):
         self.examples.append(Example(make_args, dict(kwargs or {}), fixed))
         return make_args
 
-    def rrule_for(self, *args: PyTree, **kwargs: Any) -> Callable[..., Any] | None:
+    def rrule_for(self, *args: PyTree, **kwargs: PyTree) -> Callable[..., Any] | None:
         """The rrule, as it was written, that applies to these arguments, or None."""
         rule = self._rrules.find(self._sort(args, kwargs).args)
         return rule.function if rule else None
 
-    def frule_for(self, *args: PyTree, **kwargs: Any) -> Callable[..., Any] | None:
+    def frule_for(self, *args: PyTree, **kwargs: PyTree) -> Callable[..., Any] | None:
         """The frule, as it was written, that applies to these arguments, or None."""
         rule = self._frules.find(self._sort(args, kwargs).args)
         return rule.function if rule else None
 
-    def _sort(self, args: tuple[PyTree, ...], kwargs: dict[str, Any]) -> Arguments:
+    def _sort(self, args: tuple[PyTree, ...], kwargs: dict[str, PyTree]) -> Arguments:
         return self._signature.sort(self.__name__, args, kwargs)
 
     @overload
-    def __get__(self, instance: None, owner: Any = None) -> Self: ...
+    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
     @overload
-    def __get__(self, instance: object, owner: Any = None) -> Callable[..., R]: ...
-    def __get__(self, instance: Any, owner: Any = None) -> Any:
+    def __get__(
+        self, instance: object, owner: type | None = None
+    ) -> Callable[..., R]: ...
+    def __get__(
+        self, instance: object, owner: type | None = None
+    ) -> Self | Callable[..., R]:
         return self if instance is None else types.MethodType(self, instance)
 
+    # Like a function, it is its own copy. A model that holds it then keeps its static
+    # structure when it is copied, and `jit` does not compile again.
     def __copy__(self) -> Self:
         return self
 
@@ -191,6 +198,8 @@ class CustomRule(Generic[P, R]):
             return copyreg.__newobj__, (type(self),), self._state()  # type: ignore[attr-defined]
         if self.__module__ != "__main__":
             return getattr(self, "__qualname__", self.__name__)
+        # A script's rule must go by name with pickle, but whole with cloudpickle. Both
+        # treat functions so, and so two functions stand in for it.
         vars(self._contents)["state"] = self._state()
         return self._find_or_make, (self._handle, type(self)), self._contents
 
@@ -220,6 +229,7 @@ class CustomRule(Generic[P, R]):
         }
 
     def __setstate__(self, state: Any) -> None:
+        # It was found by name, and is whole already.
         if "primal" in vars(self):
             return
         state = state.state if callable(state) else state
@@ -241,12 +251,14 @@ class CustomRule(Generic[P, R]):
         # A rule's own call gets a copy of the state: the outer call updates it, and the
         # pullback may need it as it was.
         is_repeated = call.has_state and is_inside_rule_of(self.primal)
+        # No argument can be differentiated, so the rules have nothing to do.
         if not any(map(is_tracer, tracers)):
             given = call.arguments(tracers) if is_repeated else arguments
             return guard_closure(call.name, call.primal(*given.args, **given.options))
         try:
             output, updates = self._apply(call, rrule, frule, tracers)
         except TypeError as error:
+            # JAX's own words speak of a `custom_vjp`, which the user never wrote.
             if not refuses_forward_mode(error) or frule or self.forward:
                 raise
             raise no_forward_mode_error(call.name) from None
@@ -309,6 +321,7 @@ def _mixed_axes(call: Call) -> MeshAxes:
     avals = call.body.program.out_avals if call.body else ()
     if not varying_axes(avals):
         return frozenset()
+    # An integer's cotangent has the dtype float0.
     floats = [a for a in avals if a.to_ct_aval().dtype == a.dtype]
     axes = varying_axes(floats)
     return frozenset(a for a in axes if any(a not in y.mat.varying for y in floats))

@@ -184,3 +184,74 @@ def test_thunks_made_in_a_loop(grad):
 
     f.def_rrule(lambda a, b: (f(a, b), pullback))
     assert grad(lambda x: f(x, x))(1.0) == 5
+
+
+SCALE = 1.0
+CONFIG = types.SimpleNamespace(optimizer=types.SimpleNamespace(scale=1.0))
+
+
+class Settings:
+    pass
+
+
+def times_global(dy):
+    return SCALE * dy
+
+
+@every_gradient
+@pytest.mark.parametrize("kind", ["global", "nested", "object", "dict", "argument"])
+def test_a_setting_counts_as_it_was_at_the_call(grad, kind, monkeypatch):
+    captured, given, table = Settings(), Settings(), {}
+    rrule, holder, name = {
+        "global": (
+            lambda s, x: (x, lambda dy: (None, times_global(dy))),
+            globals(),
+            "SCALE",
+        ),
+        "nested": (
+            lambda s, x: (x, lambda dy: (None, CONFIG.optimizer.scale * dy)),
+            vars(CONFIG.optimizer),
+            "scale",
+        ),
+        "object": (
+            lambda s, x: (x, lambda dy: (None, captured.scale * dy)),
+            vars(captured),
+            "scale",
+        ),
+        "dict": (
+            lambda s, x: (x, lambda dy: (None, table["scale"] * dy)),
+            table,
+            "scale",
+        ),
+        "argument": (
+            lambda s, x: (x, lambda dy: (None, s.scale * dy)),
+            vars(given),
+            "scale",
+        ),
+    }[kind]
+    f = cr.custom_rule(lambda s, x: x)
+    f.def_rrule(rrule)
+
+    def net(x):
+        for scale in (2.0, 3.0, 5.0):
+            monkeypatch.setitem(holder, name, scale)
+            x = f(given, x)
+        return x
+
+    assert grad(net)(1.0) == 30
+    assert holder[name] == 5
+
+
+@every_gradient
+def test_what_a_rule_assigns_itself_is_shared(grad):
+    log, counts = types.SimpleNamespace(runs=0), {"runs": 0}
+
+    def pullback(dy):
+        log.runs += 1
+        counts["runs"] += 1
+        return dy
+
+    f = cr.custom_rule(lambda x: x)
+    f.def_rrule(lambda x: (x, pullback))
+    assert grad(lambda x: f(f(f(x))))(1.0) == 1
+    assert log.runs == counts["runs"] >= 3

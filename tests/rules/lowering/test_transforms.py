@@ -181,8 +181,17 @@ def expected(name, factor):
     return {**REVERSE, **FORWARD}[name](reference(factor))
 
 
-@pytest.mark.parametrize("kind", REVERSE_ONLY + BOTH_MODES)
-@pytest.mark.parametrize("name", REVERSE)
+# An eager shard_map compiles every operation, so it gets one rule for each lowering.
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        (name, kind)
+        for name in REVERSE
+        for kind in REVERSE_ONLY + BOTH_MODES
+        if name not in ("shard_map", "value under shard_map")
+        or kind in ("thunks", "frule", "both")
+    ],
+)
 def test_reverse_mode_uses_the_rule(name, kind):
     result = REVERSE[name](build(kind))
     chex.assert_trees_all_close(result, expected(name, 3), rtol=1e-4, atol=1e-4)

@@ -179,10 +179,14 @@ def _of_scan(call: Segment) -> Iterator[Profile]:
         return
     reached = [i for i, node in enumerate(call.outputs) if node.cotangent]
 
-    def run(marks: jax.Array, operands: list[list[jax.Array]]) -> object:
+    def run(
+        marks: jax.Array, operands: list[list[jax.Array]]
+    ) -> tuple[list[jax.Array], jax.Array]:
         fixed, start, rows = operands
 
-        def turn(old: list[jax.Array], row: list[jax.Array]) -> object:
+        def turn(
+            old: list[jax.Array], row: list[jax.Array]
+        ) -> tuple[list[jax.Array], tuple[list[jax.Array], jax.Array]]:
             results = evaluate(eqn.params["jaxpr"], [*fixed, *old, *row[1:]])
             new, ys = results[: len(old)], results[len(old) :]
             floats = [new[i] for i in watched]
@@ -190,15 +194,15 @@ def _of_scan(call: Segment) -> Iterator[Profile]:
             is_near = change < _SETTLED * _joint_norm(floats)
             return replaced(new, watched, _measured(floats, row[0])), (ys, is_near)
 
-        final, (ys, is_near) = jax.lax.scan(
-            turn, start, [marks, *rows], reverse=reverse
-        )
+        final, emitted = jax.lax.scan(turn, start, [marks, *rows], reverse=reverse)
+        ys, is_near = emitted
         return [[*final, *ys][i] for i in reached], is_near
 
     @jax.jit
     def measure(
         operands: list[list[jax.Array]], cotangents: list[jax.Array]
     ) -> tuple[jax.Array, jax.Array]:
+        # Only their gradients matter: each is the norm of one turn's cotangent.
         marks = jnp.zeros(length, float)
         function = functools.partial(run, operands=operands)
         _, pull, is_near = jax.vjp(function, marks, has_aux=True)

@@ -51,6 +51,7 @@ def first_source(tape: Tape, targets: Elements, is_bad: IsBad) -> Source | None:
     """The earliest source of any of the bad elements `targets`."""
     if not targets:
         return None
+    # Nothing that runs after the last target can be a cause of one.
     makers = (op for op in reversed(tape.operations) if targets.keys() & op.outputs)
     end = next((op.number + 1 for op in makers), 0)
     search = _Search(is_bad, end)
@@ -76,6 +77,7 @@ class _Search:
         bad = self._bad(operation.outputs)
         if not removed or not bad:
             return bad
+        # One is harmless to a root, a logarithm and a division, as zero is not.
         values = [
             _with_ones(removed[n], n.value) if n in removed else n.value
             for n in operation.inputs
@@ -108,6 +110,8 @@ class _Search:
         def route(count: int) -> list[Operation] | None:
             return self._follow(_select(node, indices[:count]), targets)
 
+        # Most often the first one arrives. Else a bisection, since each try reruns
+        # all the later operations.
         count, found = 1, route(1)
         if found is None:
             if len(indices) == 1 or route(len(indices)) is None:
@@ -123,6 +127,7 @@ class _Search:
         """The operations that carry `start` to a target, or None if it dies out."""
         tainted: Elements = {}
         carrier: dict[Node, Operation] = {}
+        # In the tape's order, so that an operation sees all its tainted inputs at once.
         queue: list[tuple[int, Operation]] = []
         queued: set[Operation] = set()
         reached = start
@@ -146,6 +151,7 @@ class _Search:
         others = {n: bad[n] & ~tainted[n] if n in tainted else bad[n] for n in bad}
         alone = self._bad_without(operation, _nonempty(others))
         anyway = self._bad_without(operation, bad)
+        # Without the experiment, assume that it carries all: better than no cause.
         if alone is None or anyway is None:
             return self._bad(operation.outputs)
         carried = {}

@@ -14,7 +14,10 @@ Jaxpr: TypeAlias = Any
 """A traced function, with or without its constants. JAX 0.12 merged the two kinds."""
 Equation: TypeAlias = Any
 """One operation of a jaxpr."""
-
+Variable: TypeAlias = Any
+"""What an equation takes or makes. Its `aval` is its type."""
+AxisData: TypeAlias = Any
+"""What a batching rule is told of a `vmap`: its `name`, `size` and mesh axis."""
 
 T = TypeVar("T")
 
@@ -48,6 +51,7 @@ def trace(
     else:
         wrapped = linear_util.wrap_init(function, debug_info=DEBUG_INFO)
         jaxpr, _, constants = _trace_directly(wrapped, avals)
+    # The constants become the first inputs, for which the names no longer fit.
     opened = core.Jaxpr(
         [],
         [*jaxpr.constvars, *jaxpr.invars],
@@ -62,6 +66,7 @@ def trace(
 
 def pruned(jaxpr: Jaxpr) -> Jaxpr:
     """A jaxpr from `trace` without the equations, even prints, that no output needs."""
+    # JAX's own pruning keeps effects. By id, since a literal has no hash.
     needed, kept = {id(atom) for atom in jaxpr.outvars}, []
     for eqn in reversed(jaxpr.eqns):
         if any(id(var) in needed for var in eqn.outvars):
@@ -76,6 +81,7 @@ def without_effects(
     """A jaxpr in which `rewrite` has dropped or disarmed all that has an effect."""
 
     def inside(value: Any) -> Any:
+        # The branches of a `cond`, or the named parts of a linear solve.
         if isinstance(value, tuple) and any(hasattr(x, "eqns") for x in value):
             return getattr(value, "_make", tuple)(map(inside, value))
         if not (hasattr(value, "eqns") and value.effects):
@@ -111,6 +117,7 @@ def bind(
 ) -> list[Any]:
     """Apply one equation, with its own parameters unless others are given."""
     primitive = eqn.primitive
+    # A rule is stored as jaxprs, but must be bound as functions again.
     options = primitive.get_bind_params(eqn.params if params is None else params)
     with eqn.ctx.manager:
         out = primitive.bind(*values, **options)
@@ -212,6 +219,7 @@ def rerun_control_flow(
             if names is None or _platform() in names:
                 return branches[n](*values[1:])
         return jax.lax.switch(values[0], branches, *values[1:])
+    # Only the solve makes the value. The other parts serve its derivatives.
     if name == "custom_linear_solve":
         sizes = params["const_lengths"]
         constants = values[sizes.matvec + sizes.vecmat :][: sizes.solve]
@@ -284,6 +292,7 @@ def implementation(eqn: Equation) -> Jaxpr | None:
         out = primitive.impl(*values, **eqn.params)
         return out if primitive.multiple_results else [out]
 
+    # Many an `impl` only compiles its own primitive, and so tells nothing.
     def recurs(eqns: Iterable[Equation]) -> bool:
         return any(
             (e.primitive is primitive and e.params == eqn.params)
@@ -321,6 +330,7 @@ def only_repeats(eqn: Equation) -> bool:
 
 def scan_operands(eqn: Equation, operands: Sequence[T]) -> list[list[T]]:
     """A scan's operands in three groups: constants, first carry, and scanned arrays."""
+    # Newer versions record a tree where older ones record two counts.
     if "ft_in" in eqn.params:
         return list(map(list, eqn.params["ft_in"].update(operands).unpack()))
     start = eqn.params["num_consts"]

@@ -20,6 +20,7 @@ def vary(value: Any, axes: MeshAxes) -> Any:
     missing = axes - jax.typeof(value).mat.varying
     if not missing:
         return value
+    # Sorted, so that equal calls make equal jaxprs.
     return jax.lax.pcast(value, tuple(sorted(missing, key=str)), to="varying")
 
 

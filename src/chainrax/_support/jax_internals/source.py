@@ -41,4 +41,5 @@ def call_sites(eqn: Equation) -> Hashable:
     """
     traceback = eqn.source_info.traceback
     codes, offsets = traceback.raw_frames() if traceback else ((), ())
+    # The traceback keeps the code objects alive, and they are slow to hash.
     return tuple(map(id, codes)), tuple(offsets)

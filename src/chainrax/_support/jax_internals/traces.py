@@ -23,6 +23,7 @@ NEEDS_VALUES = (
 """What tracing raises for code that runs only on concrete arrays."""
 
 
+# By name, because JAX exports few of these classes.
 DIFFERENTIATING_TRACES = {"JVPTrace", "LinearizeTrace"}
 _EAGER_TRACES = {*DIFFERENTIATING_TRACES, "JaxprTrace", "EvalTrace"}
 
@@ -68,6 +69,7 @@ def is_ref(leaf: object) -> bool:
 
 def is_staging() -> bool:
     """Whether operations on concrete arrays are being traced, as under `jit`."""
+    # Asked by trying, since no public function tells.
     return is_tracer(jax.lax.neg(np.float32(0)))
 
 
@@ -95,6 +97,7 @@ class StagingTrace:
     def __init__(self) -> None:
         traces = running_transforms()
         own = next((t for t in traces if type(t).__name__ == "DynamicJaxprTrace"), None)
+        # Weakly, or JAX's leak checker would blame whoever keeps this.
         self._trace = None if own is None else weakref.ref(own)
 
     def has_outlived(self, values: Iterable[object]) -> bool:

@@ -6,7 +6,7 @@ import dataclasses
 import operator
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 import jax
 import numpy as np
@@ -35,6 +35,21 @@ from chainrax.rules._signature import Arguments, Rule, Signature
 from chainrax.rules._state import Updates, Watcher, holds_state, state_error
 
 T = TypeVar("T")
+
+
+class Observer(Protocol):
+    """Is shown each call of a rule, as the recorder of `explain` is."""
+
+    def watch(
+        self,
+        call: "Call",
+        run: Callable[[list[jax.Array]], Output],
+        operands: list[jax.Array],
+    ) -> Output:
+        """Make the call, by `run(operands)`."""
+
+    def cast(self, rule: str, path: str, found: np.dtype, expected: np.dtype) -> None:
+        """Note that a rule's tangent was cast to its primal's dtype."""
 
 
 class _Body(NamedTuple):
@@ -88,7 +103,9 @@ class Call:
     strict: str | None = dataclasses.field(
         default_factory=lambda: _settings.strict_place.value
     )
-    observer: Any = dataclasses.field(default_factory=lambda: _settings.observer.value)
+    observer: "Observer | None" = dataclasses.field(
+        default_factory=lambda: _settings.observer.value
+    )
 
     @classmethod
     def of(
@@ -103,7 +120,7 @@ class Call:
         """A call whose body is not traced yet, and the operands among its arguments."""
         operands, inputs = split((arguments.args, arguments.options), is_operand)
         functions = [primal, *(rule.function for rule in rules if rule)]
-        bindings = Bindings([*functions, *filter(callable, inputs.leaves)])
+        bindings = Bindings([*functions, *inputs.leaves])
         has_state = holds_state(arguments)
         call = cls(
             name, primal, signature, inputs, arguments.given, bindings, has_state
@@ -112,6 +129,8 @@ class Call:
 
     def traced(self, tracers: list[jax.Array]) -> tuple["Call", list[jax.Array]]:
         """This call with its body, and the operands, which include what it captures."""
+        # Most rules call their own function first. Tracing it again would double the
+        # cost at each level of nested rules.
         outer = _rule_in_progress.get()
         if outer and self._repeats(tracers, *outer):
             body, shared = outer[0].body, outer[0].shared
@@ -133,8 +152,10 @@ class Call:
             return self, tracers
         captured, rest = split(constants, is_tracer)
         known = set(map(id, captured))
+        # A function argument may capture tracers that only the rule goes on to use.
         spare = {id(x): x for leaf in self.inputs.leaves for x in own_tracers(leaf)}
         captured += [x for key, x in spare.items() if key not in known]
+        # Weakly, since JAX keeps this call for longer than a tracer may live.
         references = list(map(weakref.ref, captured))
         body = _Body(program, rest, references, frozenset(updated))
         traced = [*(x is None for x in rest.leaves), *[True] * len(tracers)]
@@ -150,6 +171,7 @@ class Call:
             and other.body is not None
             and list(map(jax.typeof, tracers)) == list(map(jax.typeof, operands))
             and (mine.holes, mine.treedef) == (theirs.holes, theirs.treedef)
+            # By identity: a static leaf may be an array, or have no useful equality.
             and all(map(operator.is_, mine.leaves, theirs.leaves))
         )
 
@@ -199,6 +221,7 @@ class Call:
         program, captured = stage(
             lambda *values: self._run(values)[1], list(map(jax.typeof, tracers))
         )
+        # Pruned, or what the body prints would be printed twice.
         return Program(pruned(program.jaxpr), program.outputs)(captured, tracers)
 
     @property
@@ -222,6 +245,7 @@ class Call:
         current = {id(old): new for old, new in pairs if old is not new}
         if not current:
             return run()
+        # The closure cannot be changed, but the constants of its trace can.
         program, constants = stage(run, [])
         constants = [current.get(id(x), x) for x in constants]
         self.refuse_leaked(constants)
@@ -233,6 +257,7 @@ class Call:
             value, updates = self._run(operands)
             self._refuse_lost(updates)
             return Output.of(value)
+        # From the trace, so that the body's Python runs once for each call.
         count, program = len(self.inputs.holes), self.body.program
         constants = self.body.constants.fill(operands[count : self._used_operands])
         arrays = program.run(constants, operands[:count])

@@ -7,18 +7,21 @@ drops hooks and whatever else is not linear.
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypeVar
 
 import jax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from chainrax._support.jax_internals.jaxprs import Aval
-from chainrax._support.leaves import replaced, total
+from chainrax._support.jax_internals.jaxprs import Aval, AxisData
+from chainrax._support.leaves import Leaf, replaced, total
 
-Map = Callable[[Sequence[Any], Sequence[Any]], list[Any]]
+T = TypeVar("T")
+Map = Callable[[Sequence[jax.Array], Sequence[Leaf]], list[Leaf]]
+"""Takes residuals, and tangents or cotangents."""
 
 
+# Compared by identity, since JAX hashes a primitive's parameters.
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class LinearMap:
     """A map from input tangents to output tangents, at some residuals.
@@ -38,10 +41,10 @@ class LinearMap:
     residual_count: int
     out_avals: tuple[Aval, ...]
 
-    def __call__(self, *operands: Any) -> list[Any]:
+    def __call__(self, *operands: jax.Array) -> list[jax.Array]:
         return _linear_p.bind(*operands, rule=self)
 
-    def divide(self, operands: Sequence[jax.Array]) -> tuple[list[Any], list[Any]]:
+    def divide(self, operands: Sequence[T]) -> tuple[list[T], list[T]]:
         """The residuals and the tangents."""
         count = self.residual_count
         return list(operands[:count]), list(operands[count:])
@@ -50,13 +53,16 @@ class LinearMap:
         return self.name
 
 
-def _evaluate(*operands: Any, rule: LinearMap) -> list[Any]:
+def _evaluate(*operands: Leaf, rule: LinearMap) -> list[Leaf]:
     return rule.push(*rule.divide(operands))
 
 
-def _transpose(cotangents: Sequence[Any], *operands: Any, rule: LinearMap) -> list[Any]:
+def _transpose(
+    cotangents: Sequence[Leaf], *operands: Leaf, rule: LinearMap
+) -> list[Leaf]:
     residuals, tangents = rule.divide(operands)
     given = [None if isinstance(ct, ad.Zero) else ct for ct in cotangents]
+    # A pullback that nothing reaches must not run: it may raise, or print.
     if all(cotangent is None for cotangent in given):
         return [None] * len(operands)
     pulled = zip(tangents, rule.pull(residuals, given), strict=True)
@@ -67,15 +73,17 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, rule: LinearMap) -> li
 
 
 def _jvp(
-    operands: Sequence[jax.Array], changes: Sequence[Any], *, rule: LinearMap
-) -> tuple[list[Any], list[Any]]:
+    operands: Sequence[jax.Array], changes: Sequence[Leaf], *, rule: LinearMap
+) -> tuple[list[Leaf], list[Leaf]]:
     residuals, tangents = rule.divide(operands)
     residual_changes, tangent_changes = rule.divide(changes)
     moving = [i for i, d in enumerate(residual_changes) if not isinstance(d, ad.Zero)]
 
-    def push_at(*moved: Any) -> list[Any]:
+    def push_at(*moved: jax.Array) -> list[Leaf]:
         return rule.push(replaced(residuals, moving, moved), tangents)
 
+    # The product rule. The term that is linear in the tangents is this map again,
+    # so that its transpose is still the pullback as written.
     terms = []
     if moving:
         at, along = [residuals[i] for i in moving], [changes[i] for i in moving]
@@ -88,18 +96,23 @@ def _jvp(
 
 
 def _batch(
-    axis: Any, operands: Sequence[jax.Array], dims: Sequence[Any], *, rule: LinearMap
-) -> tuple[list[Any], list[Any]]:
+    axis: AxisData,
+    operands: Sequence[jax.Array],
+    dims: Sequence[int | None],
+    *,
+    rule: LinearMap,
+) -> tuple[list[jax.Array], list[int | None]]:
     if all(dim is None for dim in dims):
         return rule(*operands), [None] * len(rule.out_avals)
     residual_dims, tangent_dims = rule.divide(dims)
 
-    def mapped(function: Map, dims: Any) -> Map:
+    def mapped(function: Map, dims: int | list[int | None]) -> Map:
         return jax.vmap(
             function, (residual_dims, dims), axis_name=axis.name, axis_size=axis.size
         )
 
-    def pull(residuals: Sequence[jax.Array], cotangents: Sequence[Any]) -> list[Any]:
+    # Every output is batched, so a tangent that was not gets the sum of its cotangents.
+    def pull(residuals: Sequence[jax.Array], cotangents: Sequence[Leaf]) -> list[Leaf]:
         pulled = mapped(rule.pull, 0)(list(residuals), cotangents)
         return [
             ct if ct is None else _unbatch(ct, dim)
@@ -122,6 +135,7 @@ def _unbatch(cotangent: jax.Array, dim: int | None) -> jax.Array:
 _linear_p = core.Primitive("chainrax_linear")
 _linear_p.multiple_results = True
 _linear_p.def_impl(_evaluate)
+# The types are given, so that `grad` never has to trace the pushforward.
 _linear_p.def_abstract_eval(lambda *_, rule: list(rule.out_avals))
 mlir.register_lowering(_linear_p, mlir.lower_fun(_evaluate, multiple_results=True))
 ad.primitive_transposes[_linear_p] = _transpose

@@ -4,7 +4,6 @@ import dataclasses
 import traceback
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -36,7 +35,7 @@ from chainrax.rules._tangents.projection import (
     place,
 )
 
-Pull = Callable[[Sequence[Any], Sequence[Any]], list[Any]]
+Pull = Callable[[Sequence[jax.Array], Sequence[Leaf]], list[Leaf]]
 """Maps residuals, and a cotangent for each float output, to one for each operand.
 None stands for zero on both sides."""
 
@@ -97,6 +96,7 @@ class Pullback:
         summable = varying_axes(self.avals)
         finished: list[Leaf] = [None] * len(self.operand_avals)
         for operand, leaf in enumerate(call.inputs.holes):
+            # The rest are keywords, which get no tangent.
             if leaf >= len(parts):
                 break
             part, path, wanted = parts[leaf], matched.paths[leaf], self.wanted[leaf]
@@ -106,6 +106,7 @@ class Pullback:
                 finished[operand] = part
             if is_numeric(part):
                 want = self.operand_avals[operand]
+                # A tangent that nobody asked for is no reason for strict mode to raise.
                 part = cast(part, want.dtype, path, call.on_cast if wanted else None)
                 finished[operand] = place(part, want, summable, call.name, path)
         return finished
@@ -183,6 +184,7 @@ def _remember(arguments: Arguments, *, weakly: bool) -> Callable[[], Arguments]:
         return lambda: arguments
     given = arguments.given
     arrays, rest = split(arguments.args, _can_be_freed)
+    # The stand-in has no memory of its own. Only its shape and dtype are read.
     kept = [
         (weakref.ref(x), np.broadcast_to(np.zeros((), x.dtype), x.shape))
         for x in arrays
@@ -213,6 +215,7 @@ def forward_pass(
 
     def run() -> tuple[Output, Pull, list[jax.Array]]:
         output, pullback = run_rrule(call, rule, operands, perturbed)
+        # Nothing is being traced, so the closure can be kept and may use NumPy.
         if is_eager() and not any(map(is_tracer, [*operands, *output.arrays])):
             return output, pullback.untraced(), []
         try:

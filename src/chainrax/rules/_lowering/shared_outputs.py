@@ -18,13 +18,19 @@ from jax.interpreters import ad, batching, mlir
 
 from chainrax._support.jax_internals.custom_rules import body_of
 from chainrax._support.jax_internals.jaxprs import (
+    Aval,
+    AxisData,
     Equation,
     Jaxpr,
     inner_jaxprs,
     interpret,
 )
 from chainrax._support.jax_internals.traces import is_ref
-from chainrax._support.leaves import is_inexact
+from chainrax._support.leaves import Leaf, is_inexact
+
+Arrays = Sequence[jax.Array]
+Dims = Sequence[int | None]
+"""For each array, the axis over which `vmap` maps, if any."""
 
 
 def _sources(jaxpr: Jaxpr, inputs: Sequence[int]) -> list[int]:
@@ -42,6 +48,7 @@ def _sources(jaxpr: Jaxpr, inputs: Sequence[int]) -> list[int]:
 
 def may_be_shared(jaxpr: Jaxpr, traced: Sequence[bool]) -> tuple[int, ...]:
     """The float outputs that may not depend on every traced input."""
+    # With one traced input, any `vmap` that reaches the call maps over that one.
     if sum(traced) < 2:
         return ()
     bits = [int(flag) << index for index, flag in enumerate(traced)]
@@ -71,23 +78,30 @@ def unspread(
     return list(_unspread_p.bind(*arrays, *marks, count=len(arrays)))
 
 
-def _in_front(axis: Any, value: jax.Array, dim: int | None) -> jax.Array:
+def _in_front(axis: AxisData, value: jax.Array, dim: int | None) -> jax.Array:
     return batching.bdim_at_front(value, dim, axis.size, axis.explicit_mesh_axis)
 
 
-def _batch_spread(axis: Any, operands: Any, dims: Any, *, count: int) -> Any:
+def _batch_spread(
+    axis: AxisData, operands: Arrays, dims: Dims, *, count: int
+) -> tuple[Arrays, Dims]:
+    # Bound again, for any `vmap` further out.
     arrays, marks = spread(operands[:count], operands[count:])
     own = list(dims[:count])
     pairs = zip(marks, own, strict=True)
+    # A mark is batched only if its array was, which is how `unspread` finds out.
     marks = [m if dim is None else _in_front(axis, m, None) for m, dim in pairs]
     mark_dims = [None if dim is None else 0 for dim in own]
+    # An empty batch has no first example to take afterwards.
     if axis.size != 0 and any(dim is not None for dim in dims):
         arrays = list(map(functools.partial(_in_front, axis), arrays, own))
         own = [0] * count
     return arrays + marks, own + mark_dims
 
 
-def _batch_unspread(axis: Any, operands: Any, dims: Any, *, count: int) -> Any:
+def _batch_unspread(
+    axis: AxisData, operands: Arrays, dims: Dims, *, count: int
+) -> tuple[Arrays, Dims]:
     arrays, own = unspread(operands[:count], operands[count:]), list(dims[:count])
     for index, dim in enumerate(dims[:count]):
         if dim is not None and dims[count + index] is None and axis.size != 0:
@@ -95,7 +109,7 @@ def _batch_unspread(axis: Any, operands: Any, dims: Any, *, count: int) -> Any:
     return arrays, own
 
 
-def _first(axis: Any, value: jax.Array, dim: int) -> jax.Array:
+def _first(axis: AxisData, value: jax.Array, dim: int) -> jax.Array:
     if not axis.explicit_mesh_axis:
         return jax.lax.index_in_dim(value, 0, dim, keepdims=False)
     # An axis that is divided among devices cannot be indexed.
@@ -108,19 +122,23 @@ def _first(axis: Any, value: jax.Array, dim: int) -> jax.Array:
 def _identity(name: str, batch: Callable[..., Any], *, marks: bool) -> core.Primitive:
     """A primitive that returns its first `count` operands, and perhaps their marks."""
 
-    def evaluate(*operands: Any, count: int) -> list[Any]:
+    def evaluate(*operands: jax.Array, count: int) -> list[jax.Array]:
         return [*operands[:count], *[jnp.bool(False)] * (count * marks)]
 
-    def types(*avals: Any, count: int) -> list[Any]:
+    def types(*avals: Aval, count: int) -> list[Aval]:
         return [*avals[:count], *[jax.typeof(False)] * (count * marks)]
 
     # Tangents go past it: a vmap around the derivative has tangents that differ.
-    def jvp(operands: Any, tangents: Any, *, count: int) -> Any:
+    def jvp(
+        operands: Arrays, tangents: Sequence[Leaf], *, count: int
+    ) -> tuple[Arrays, list[Leaf]]:
         results = primitive.bind(*operands, count=count)
         zeros = [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results[count:]]
         return results, [*tangents[:count], *zeros]
 
-    def transpose(cotangents: Any, *operands: Any, count: int) -> list[Any]:
+    def transpose(
+        cotangents: Sequence[Leaf], *operands: Leaf, count: int
+    ) -> list[Leaf]:
         return [
             cotangents[index] if index < count and ad.is_undefined_primal(x) else None
             for index, x in enumerate(operands)

@@ -8,7 +8,7 @@ finite there. Masks never depend on the used inputs, so a linear program stays l
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,7 @@ from chainrax._support.jax_internals.jaxprs import (
     Aval,
     Equation,
     Jaxpr,
+    Variable,
     bind,
     called_jaxpr,
     interpret,
@@ -89,16 +90,19 @@ def _run(jaxpr: Jaxpr, operands: Sequence[_Value]) -> list[_Value]:
 def _step(eqn: Equation, operands: list[_Value]) -> list[_Value]:
     name, avals = eqn.primitive.name, [var.aval for var in eqn.outvars]
     source = _joint_source(operands)
+    # A NaN that no unused input had a part in is true, and must stay.
     if not source & _UNUSED:
         return _results(bind(eqn, [x.array for x in operands]), source, avals)
     if _gives_zero(name, operands):
         return [_Value(None, _UNUSED, aval) for aval in avals]
     if (inner := called_jaxpr(eqn)) is not None:
         return _run(inner, operands)
+    # Once it is mixed with used values, a false NaN cannot be told from a true one.
     if source == _MIXED:
         operands = [x.cleaned() for x in operands]
     arrays, mask = None, None
     if any(x.has_zeros() for x in operands):
+        # A `switch` would also compile the branches that are for other platforms.
         if name in _CONTROL_FLOW and "branches_platforms" not in eqn.params:
             return _CONTROL_FLOW[name](eqn, operands, source)
         if name in _MOVES and all(map(is_inexact, avals)):
@@ -133,6 +137,7 @@ def _gives_zero(name: str, operands: list[_Value]) -> bool:
 
 
 def _move(eqn: Equation, operands: list[_Value], source: int) -> list[_Value]:
+    # Moving ones and zeros in the same way tells where the zeros end up.
     indicators = [
         x.dense_mask().astype(x.aval.dtype) if is_inexact(x.aval) else x.dense()
         for x in operands
@@ -174,12 +179,14 @@ def _dot(eqn: Equation, *pair: _Value) -> _Masked:
     """Make finite the slices of one factor that meet only zeros of the other."""
     (summed, batch), side = eqn.params["dimension_numbers"], int(pair[0].mask is None)
     mask, other = pair[side].mask, pair[1 - side]
+    # Which slices of `other` meet anything but zeros, in the order of its own axes.
     shared, theirs = ([*batch[i], *summed[i]] for i in (side, 1 - side))
     free = [axis for axis in range(mask.ndim) if axis not in shared]
     order = [shared[i] for i in sorted(range(len(shared)), key=theirs.__getitem__)]
     met = mask.transpose([*free, *order]).any(range(len(free)))
     met = _spread(met, other.aval, sorted(theirs))
     arrays = replaced([x.array for x in pair], [1 - side], [_finite(other, met)])
+    # A result's axes are the batch, then the left's free ones, then the right's.
     kept = mask.transpose([*summed[side], *batch[side], *free])
     out, count = eqn.outvars[0].aval, len(batch[side])
     start = out.ndim - len(free) if side else count
@@ -203,11 +210,16 @@ _MASK_RULES: dict[str, Callable[..., _Masked]] = {
 }
 
 
+_Exported = tuple[Leaf, Leaf]
+"""An array and its mask."""
+
+
 def _cond(eqn: Equation, operands: list[_Value], source: int) -> list[_Value]:
     index, *inputs = operands
+    # Only arrays can leave a branch. What else is known of them leaves this way.
     outcomes: list[list[_Value]] = []
 
-    def branch(jaxpr: Jaxpr) -> Any:
+    def branch(jaxpr: Jaxpr) -> list[_Exported]:
         outcomes.append(_run(jaxpr, inputs))
         return _exported(outcomes[-1])
 
@@ -220,7 +232,9 @@ def _scan(eqn: Equation, operands: list[_Value], source: int) -> list[_Value]:
     body, count = eqn.params["jaxpr"], len(carry)
     outcomes: list[list[_Value]] = []
 
-    def turn(arrays: list[Leaf], slices: Any) -> Any:
+    def turn(
+        arrays: list[Leaf], slices: list[_Exported]
+    ) -> tuple[list[Leaf], list[_Exported]]:
         avals = scan_operands(eqn, body.in_avals)[2]
         inputs = [
             _Value(array, x.source, aval, mask)
@@ -236,8 +250,8 @@ def _scan(eqn: Equation, operands: list[_Value], source: int) -> list[_Value]:
         [(x.array, x.mask) for x in scanned],
         **{key: eqn.params[key] for key in ("length", "reverse", "unroll")},
     )
-    stacked = _imported(stacked, outcomes, eqn.outvars[count:])
-    return _carried(final, carry, source) + stacked
+    ys = _imported(stacked, outcomes, eqn.outvars[count:])
+    return _carried(final, carry, source) + ys
 
 
 def _while(eqn: Equation, operands: list[_Value], source: int) -> list[_Value]:
@@ -263,7 +277,7 @@ def _carried(arrays: list[Leaf], first: list[_Value], source: int) -> list[_Valu
     return _results(arrays, source, [x.aval for x in first])
 
 
-def _exported(values: list[_Value]) -> list[tuple[jax.Array, Leaf]]:
+def _exported(values: list[_Value]) -> list[_Exported]:
     """The array and the mask with which each value leaves a branch or a turn."""
     return [
         (x.cleaned().dense(), x.dense_mask() if is_inexact(x.aval) else None)
@@ -272,7 +286,9 @@ def _exported(values: list[_Value]) -> list[tuple[jax.Array, Leaf]]:
 
 
 def _imported(
-    exported: list[Any], outcomes: list[list[_Value]], variables: Sequence[Any]
+    exported: list[_Exported],
+    outcomes: list[list[_Value]],
+    variables: Sequence[Variable],
 ) -> list[_Value]:
     """The values outside, given what they were in each trace of the inside."""
     parts = zip(exported, zip(*outcomes, strict=True), variables, strict=True)
