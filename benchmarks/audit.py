@@ -36,7 +36,7 @@ def recording(repeats):
         statistics.mean(x[0] for x in side) for side in zip(*pairs, strict=True)
     )
     print(
-        f"The demo: {alone:.1f} s alone, {recorded:.1f} s recorded ({recorded / alone - 1:+.0%})"
+        f"Demo: {alone:.1f} s, recorded {recorded:.1f} s ({recorded / alone - 1:+.0%})"
     )
     (_, plain), (_, long) = pairs[0]
     _, short = run(*RECORD, DEMO, "--steps", "300")

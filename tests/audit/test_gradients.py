@@ -131,6 +131,17 @@ PLAIN = {
     "its slope": (jax.vmap(jax.grad(jnp.sinc)), "pass"),
     "a mask of the largest": (lambda x: x * (x == x.max()), "pass"),
     "stored factors": (lambda x: jnp.linalg.solve(MATRIX + jnp.diag(x), x), "pass"),
+    "an infinite slope": (
+        lambda x: jnp.sqrt(x + np.float32([1, 0, 1])),
+        "inconclusive",
+    ),
+    "complex": (lambda x: abs(jnp.fft.fft(jax.nn.softplus(x) * (1 + 2j))), "pass"),
+    "bfloat16": (lambda x: jax.nn.softplus(x.astype("bfloat16")), "pass"),
+    "bfloat16, wrong": (lambda x: exprel(x.astype("bfloat16")), "fail"),
+    "chaos": (
+        lambda x: jax.lax.fori_loop(0, 25, lambda _, y: 3.9 * y * (1 - y), x / 2 + 0.1),
+        "pass",
+    ),
     "a small part": (lambda x: jnp.sin(x) + 1e-3 * exprel(x), "fail"),
     "a large value": (lambda x: 1e9 + exprel(x), "fail"),
 }
@@ -141,6 +152,39 @@ def test_plain_jax(name):
     f, status = PLAIN[name]
     result = cr.audit(jax.grad(weighted(f)), AT_ZERO)
     assert result.status == status, result
+
+
+@slow
+def test_newton_steps_by_conjugate_gradients():
+    def energy(x):
+        return jnp.sum(jnp.cosh(MATRIX @ x))
+
+    def step(x):
+        def curvature(v):
+            return jax.jvp(jax.grad(energy), (x,), (v,))[1]
+
+        return x - jax.scipy.sparse.linalg.cg(curvature, jax.grad(energy)(x))[0]
+
+    result = cr.audit(jax.jit(jax.grad(weighted(step))), X)
+    assert result.ok, result
+
+
+@slow
+def test_a_linearization_that_only_reverse_mode_can_use():
+    def program(x):
+        linear = jax.linearize(on_the_sphere(1.0), x)[1]
+        return jax.linear_transpose(linear, x)(WEIGHTS)
+
+    assert cr.audit(program, X).ok
+
+
+@slow
+@pytest.mark.parametrize("slip", [1.0, 1.02j])
+def test_a_complex_argument(slip):
+    square = primitive("square", lambda z: z * z)
+    ad.defjvp(square, lambda dz, z: slip * 2 * z * dz)
+    loss = weighted(lambda z: abs(square.bind(z) + 1))
+    assert cr.audit(jax.grad(loss), X * (1 + 1j)).ok == (slip == 1)
 
 
 def test_a_nan_in_one_step_of_many_fails_with_its_source():

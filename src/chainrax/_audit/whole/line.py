@@ -108,6 +108,11 @@ class Line:
             is_mirrored = symmetric and _is_symmetric(x)
             yield (motion + motion.conj().mT) / 2 if is_mirrored else motion
 
+    @property
+    def is_finite(self) -> bool:
+        """Whether the derivative is."""
+        return math.isfinite(self.run().largest)
+
     def rtol(self, operation: Operation) -> float:
         """The relative error that the operation may have."""
         return max(operation.rtol, self._rtol)
@@ -188,18 +193,18 @@ class Line:
     @functools.cached_property
     def is_explained(self) -> bool:
         """Whether the watched operations account for the whole gap."""
-        gap = math.inf
-        for step in self.steps[:3]:
+        gap, has_objected = math.inf, False
+        for step in self.steps:
             rest = self.run(step=step).rest
             rtol = max(REST_RTOL, 100 * step**2, self._rtol)
-            # A slope that drowns in the rounding of the value needs a longer step. But
-            # that must be precise enough to show the gap of a shorter one.
-            is_blurred = rest.noise > _CANCELLED * max(rest.terms, abs(rest.claimed))
-            if not abs(rest.gap) <= min(rest.allowed(rtol), gap / 3):
-                gap = min(gap, abs(rest.gap))
-            elif not is_blurred or step == self.steps[2]:
+            # Another step must be precise enough to show the gap of an earlier one.
+            limit = min(rest.allowed(rtol), gap / 3)
+            if not abs(rest.gap) <= limit:
+                gap, has_objected = min(gap, abs(rest.gap)), True
+            # A slope that drowns in the rounding of the value needs a longer step.
+            elif rest.noise <= _CANCELLED * max(rest.terms, abs(rest.claimed)):
                 return True
-        return False
+        return not has_objected
 
     def false_kink(self) -> Operation | None:
         """The operation to blame, if kinks that each have an excuse cancel each other.

@@ -1,4 +1,4 @@
-"""The finding for a gradient that is NaN. `explain` finds its source."""
+"""The finding for a gradient that is not finite. `explain` finds its source."""
 
 import contextlib
 import dataclasses
@@ -16,8 +16,11 @@ from chainrax._support.jax_internals.jaxprs import Jaxpr
 from chainrax._support.leaves import Leaf
 from chainrax.check._report import Finding
 
-PLAIN = Finding(
+NAN = Finding(
     "fail", "nan", "", "it is NaN, although the value is finite.", error=math.inf
+)
+INFINITE = Finding(
+    "inconclusive", "domain", "", "it is infinite, so it cannot be used."
 )
 
 
@@ -33,12 +36,14 @@ def may_be_scaled(jaxpr: Jaxpr) -> bool:
     return any(getattr(aval, "dtype", None) == jnp.float16 for aval in avals)
 
 
-def finding(site: GradientSite, jaxpr: Jaxpr, given: Sequence[Leaf]) -> Finding:
-    """The failure, with the operation that makes the NaN."""
-    count, message = len(site.paths), PLAIN.message
-    # Without a source, it is still worth saying that the gradient is NaN.
+def located(
+    finding: Finding, site: GradientSite, jaxpr: Jaxpr, given: Sequence[Leaf]
+) -> Finding:
+    """The finding, with the operation that makes the NaN or the infinity."""
+    count, message = len(site.paths), finding.message
+    # Without a source, it is still worth saying what the gradient is.
     with contextlib.suppress(Exception):
         point, constants = map(jnp.asarray, given[:count]), given[count:]
         found = explain(lambda *x: evaluate(jaxpr, [*x, *constants]), *point).findings
         message += "".join(f" {x.message}" for x in found if x.kind == "nonfinite")
-    return dataclasses.replace(PLAIN, message=message)
+    return dataclasses.replace(finding, message=message)

@@ -136,7 +136,7 @@ class Tally:
     """Adds up what the probes of one run report.
 
     Attributes:
-        has_nan: Whether a derivative that left the function was NaN.
+        largest: The largest derivative that left the function. NaN if any was.
     """
 
     def __init__(self, *, reverse: bool) -> None:
@@ -146,7 +146,7 @@ class Tally:
     def start(self, step: float, eps: float) -> None:
         """Begin a run in which the inputs move by `step`, at a precision of `eps`."""
         self._sums: dict[Station, Sums] = collections.defaultdict(Sums)
-        self._step, self._eps, self.has_nan = step, eps, False
+        self._step, self._eps, self.largest = step, eps, 0.0
 
     def add(self, station: Station, arrays: Sequence[np.ndarray]) -> None:
         """Each array comes as its derivative, its value, and its two moved values."""
@@ -156,9 +156,8 @@ class Tally:
             for start in range(0, len(arrays), 4):
                 derivative, *lanes = (x.ravel() for x in arrays[start : start + 4])
                 if is_exit:
-                    self.has_nan |= bool(
-                        np.isnan(derivative[np.isfinite(lanes[0])]).any()
-                    )
+                    sizes = np.abs(derivative[np.isfinite(lanes[0])])
+                    self.largest = sizes.max(initial=self.largest)
                 if self._reverse:
                     sums.add(start, derivative, *lanes)
                 else:

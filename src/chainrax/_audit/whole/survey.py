@@ -22,6 +22,7 @@ from chainrax._audit.whole.operations import Operation
 from chainrax._audit.whole.probe import Reach
 from chainrax._audit.whole.readings import Reading
 from chainrax._audit.whole.trial import Trial, lack_of_memory
+from chainrax._support.jax_internals.custom_rules import refuses_forward_mode
 from chainrax._support.jax_internals.jaxprs import Jaxpr
 from chainrax._support.jax_internals.traces import NEEDS_VALUES
 from chainrax._support.leaves import Leaf
@@ -111,7 +112,7 @@ class Surveyor:
         self._given = self._site.restore(calls[0].arrays)[: self._site.count]
         is_alarmed = calls[0] is survey.log.alarmed
         if is_alarmed:  # That much is known, even if nothing can be replayed.
-            survey.findings.append(nan.PLAIN)
+            survey.findings.append(nan.NAN)
         with self._recorder.labelling():
             replay = self._site.surroundings.around(self._site.transcript.replay)
             self._jaxpr: Jaxpr = jax.make_jaxpr(replay)(self._given)
@@ -119,7 +120,9 @@ class Surveyor:
             survey.findings.pop()
             survey.notes.append("It was NaN in float16, as under loss scaling.")
         elif is_alarmed and not lack_of_memory(self._jaxpr):
-            survey.findings[-1] = nan.finding(self._site, self._jaxpr, self._given)
+            survey.findings[-1] = nan.located(
+                nan.NAN, self._site, self._jaxpr, self._given
+            )
             calls = calls[1:]
         if reason := lack_of_memory(self._jaxpr) or _unrepeatable(self._site):
             survey.reason = reason
@@ -156,7 +159,7 @@ class Surveyor:
             return Line(self._trial, point, leaves, seed, self._rtol, **settings)
 
         line = make()
-        if settings or self._everything or line.run().has_nan or line.is_explained:
+        if settings or self._everything or not line.is_finite or line.is_explained:
             return line
         self._everything = True
         del self._trial
@@ -172,10 +175,11 @@ class Surveyor:
                 "read something that has changed since."
             )
             return
-        if first.run().has_nan:
-            if not any(x.kind == "nan" for x in survey.findings):
+        if not first.is_finite:
+            plain = nan.NAN if np.isnan(first.run().largest) else nan.INFINITE
+            if not any(x.kind in ("nan", plain.kind) for x in survey.findings):
                 survey.findings.append(
-                    nan.finding(self._site, self._jaxpr, point.given)
+                    nan.located(plain, self._site, self._jaxpr, point.given)
                 )
             return
         verdicts, is_clear = self._judge(
@@ -185,7 +189,7 @@ class Surveyor:
         if thoroughly and (unsettled or not is_clear):
             nearby = self._nearby(point)
             lines = [self._line(nearby, self._leaves) for _ in range(_LEAST_LINES)]
-            if not any(line.run().has_nan for line in lines):
+            if all(line.is_finite for line in lines):
                 verdicts, is_clear = self._judge(lines)
                 survey.notes.append(
                     "It is on a kink or an edge, so a point nearby was checked too."
@@ -348,12 +352,18 @@ def survey_of(
     for calls in _sites_of(log):
         site = calls[0].site
         survey.reverse = site.reverse
-        with site.settings(), site.surroundings.context():
-            try:
-                Surveyor(survey, site, recorder, doubted, options).check(calls)
-            except Exception as error:
-                if not _passes_eagerly(calls[0], error, options):
-                    survey.reason = why_not_repeatable(error)
+        # `linearize` may be meant for transposing, and then takes a custom_vjp too.
+        for reverse in (site.reverse, True):
+            site.reverse = reverse
+            with site.settings(), site.surroundings.context():
+                try:
+                    Surveyor(survey, site, recorder, doubted, options).check(calls)
+                except Exception as error:
+                    if refuses_forward_mode(error) and not site.reverse:
+                        continue
+                    if not _passes_eagerly(calls[0], error, options):
+                        survey.reason = why_not_repeatable(error)
+            break
     return survey
 
 

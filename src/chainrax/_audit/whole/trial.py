@@ -35,14 +35,14 @@ class Run(NamedTuple):
     Attributes:
         whole: The reading of the function.
         rest: That of its operations that are not watched.
-        has_nan: Whether the derivative is NaN.
+        largest: The largest element of the derivative. NaN if any is.
     """
 
     operations: dict[Operation, Reading]
     whole: Reading
     rest: Reading
     values: list[np.ndarray]
-    has_nan: bool
+    largest: float
 
     def of(self, operation: Operation) -> Reading:
         """A silent reading, if no derivative passed the operation."""
@@ -122,15 +122,16 @@ class Trial:
             inputs = [*given, *motions, *cotangents, *_as_arrays(knobs, "float64")]
             results = jax.block_until_ready(self._run(list(map(_widened, inputs))))
             jax.effects_barrier()
-        if self._traits.has_raised:  # A callback refused a neighbour.
-            self._tally.start(knobs.step, self.eps)
         readings, rest = self._tally.readings(), self._tally.rest()
+        # If a callback refused a neighbour, or no probe reported, nothing is known.
+        if self._traits.has_raised or None not in readings:
+            readings, rest = {}, Reading(claimed=math.nan)
         return Run(
             {x: reading for x, reading in readings.items() if x},
-            readings.get(None, Reading()),
+            readings.get(None, rest),
             rest,
             list(map(np.asarray, results[: len(self.outputs)])),
-            self._tally.has_nan,
+            self._tally.largest if readings else 0.0,
         )
 
 
