@@ -159,7 +159,6 @@ def test_integers_that_the_result_cannot_hold_are_refused_or_nan():
         lambda: interp.sample(labels, at, 0),
         lambda: interp.sample(stamps, at, 1),
         lambda: interp.grid_sample(labels, at, "nearest"),
-        lambda: interp.map_coordinates(labels.ravel(), [0.5], order=1),
     ]:
         with pytest.raises(ValueError, match="too few digits"):
             call()
@@ -167,6 +166,19 @@ def test_integers_that_the_result_cannot_hold_are_refused_or_nan():
     np.testing.assert_array_equal(traced.ravel(), [5, np.nan, 2**30, np.nan])
     # Loud audio is rounded like any other measurement.
     np.testing.assert_allclose(interp.sample(labels, at, 1), labels, rtol=1e-6)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("mode", "order"), [("constant", 3), ("grid-constant", 1)])
+def test_integers_of_any_range_are_scipy_s_under_transforms(mode, order):
+    rng, options = np.random.default_rng(0), {"order": order, "mode": mode, "cval": 7}
+    counts, at = rng.integers(-(2**30), 2**30, 9, "i4"), np.float32([[-0.3, 1.1, 3]])
+    expected = scipy.ndimage.map_coordinates(counts, at, **options)
+    read = jax.jit(lambda counts, at: interp.map_coordinates(counts, at, **options))
+    (found,) = jax.vmap(read, (0, None))(counts[None], at)
+    np.testing.assert_array_equal(found, expected, strict=True)
+    slopes = jax.grad(lambda at: (read(counts, at).astype("f4") * at[0]).sum())(at)
+    np.testing.assert_array_equal(slopes[0], expected.astype("f4"), strict=True)
 
 
 @pytest.mark.parametrize(

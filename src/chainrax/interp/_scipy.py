@@ -1,15 +1,13 @@
 """`map_coordinates`, with SciPy's results."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from chainrax._support.jax_internals.traces import is_tracer
 from chainrax._support.validation import choice
 from chainrax.interp._arguments import (
     as_array,
@@ -118,6 +116,8 @@ def map_coordinates(
     if order == 0 and is_exact:
         lookups = tuple(plan([size], backend="xla") for size in data.shape)
         return _pick(lookups, data, arrays, _outside_value(cval, wanted))
+    if is_exact and data.itemsize > 2 and jnp.issubdtype(wanted, jnp.integer):
+        return _read_integers(pipeline, data, arrays, mode, cval, wanted)
     dtype = result_dtype(data, *arrays)
     if not jnp.iscomplexobj(data) and (
         wanted == jnp.float64 or (is_exact and data.dtype.itemsize > 2)
@@ -125,52 +125,44 @@ def map_coordinates(
         dtype = jax.dtypes.canonicalize_dtype(float)
     fill = checked_fill(where, cval, dtype)
     refuse_rounded_indices(where, arrays, data.shape)
-
-    def read(data: jax.Array, fill: jax.Array) -> jax.Array:
-        return pipeline.run(data[..., None], stacked(arrays), fill, 0, dtype)[..., 0]
-
-    if is_exact and data.itemsize > 2 and jnp.issubdtype(wanted, jnp.integer):
-        blends = fill if extrapolate == "blend" else None
-        outside = _outside_value(cval if "constant" in mode else 0, wanted)
-        return _read_integers(read, data, blends, outside, dtype)
-    return _converted(read(data, fill), wanted)
+    values = pipeline.run(data[..., None], stacked(arrays), fill, 0, dtype)
+    return _converted(values[..., 0], wanted)
 
 
 def _read_integers(
-    read: Callable[[jax.Array, jax.Array], jax.Array],
+    pipeline: Pipeline,
     data: jax.Array,
-    blends: jax.Array | None,
-    outside: jax.Array,
-    dtype: jnp.dtype,
+    coords: Sequence[jax.Array],
+    mode: str,
+    cval: ArrayLike,
+    wanted: jnp.dtype,
 ) -> jax.Array:
-    """Interpolate wide integers as their distances from the one nearest to 0.
+    """Interpolate wide integers in float64, even if JAX's 64-bit mode is off.
 
-    So counts and time stamps need only the digits of their range. If that is too wide
-    as well, they are refused, unless they are traced.
+    No double and no derivative leaves this function, so the program cannot tell. What
+    is read is the distance from the integer nearest to 0, so that time stamps in
+    nanoseconds need only the digits of their range.
     """
-    is_known = not (is_tracer(data) or is_tracer(blends))
-    xp: Any = np if is_known else jnp
-    low, high = xp.min(xp.asarray(data)), xp.max(xp.asarray(data))
-    # A fill that the samples blend with is one of them, and mostly 0.
-    base = xp.clip(xp.zeros_like(low), low, high) * int(blends is None)
-    reach = max(int(high) - int(base), int(base) - int(low)) if is_known else 0
-    if reach > 2 / jnp.finfo(dtype).eps:
-        raise ValueError(
-            f"map_coordinates: input has integers from {low} to {high}, but above "
-            f"order 0 it is read in {dtype}, which has too few digits for them. Pass "
-            "output=np.float32 if rounding does no harm, or turn on jax_enable_x64."
-        )
-    # Infinity marks the points outside, since the fill may be far from the base.
-    fill = jnp.full((), jnp.inf, dtype) if blends is None else blends
-    offsets, base = jax.lax.round(read(data - base, fill)), jnp.asarray(base)
-    # The sum in floats has too few digits, but does not wrap around at the limits.
-    rough = _converted(offsets + base.astype(dtype), outside.dtype)
-    step = abs(offsets).astype(data.dtype)
-    exact = jnp.where(offsets < 0, base - step, base + step)
-    is_wrapped = jnp.where(offsets < 0, exact > base, exact < base)
-    is_wrapped |= abs(offsets) >= float(jnp.iinfo(data.dtype).max)
-    values = jnp.where(is_wrapped, rough, saturated(exact, outside.dtype))
-    return jnp.where(jnp.isfinite(offsets), values, outside)
+    outside = _outside_value(cval if "constant" in mode else 0, wanted)
+    blends = mode == "grid-constant"
+    with jax.enable_x64(True):
+        dtype = jnp.dtype(jnp.float64)
+        # Infinity marks the points outside, since the fill may be far from the base.
+        fill = checked_fill("map_coordinates", cval if blends else jnp.inf, dtype)
+        coords, fill = jax.lax.stop_gradient((coords, fill))
+        points = stacked([x.astype(dtype) for x in coords])
+        # A fill that the samples blend with is one of them, and mostly 0.
+        base = jnp.clip(0, data.min(), data.max()) * int(not blends)
+        values = pipeline.run((data - base)[..., None], points, fill, 0, dtype)
+        offsets = jax.lax.round(values[..., 0])
+        # The sum in floats may lack digits, but does not wrap around at the limits.
+        rough = _converted(offsets + base.astype(dtype), wanted)
+        step = abs(offsets).astype(data.dtype)
+        exact = jnp.where(offsets < 0, base - step, base + step)
+        is_wrapped = jnp.where(offsets < 0, exact > base, exact < base)
+        is_wrapped |= abs(offsets) >= float(jnp.iinfo(data.dtype).max)
+        values = jnp.where(is_wrapped, rough, saturated(exact, wanted))
+        return jnp.where(jnp.isfinite(offsets), values, outside)
 
 
 def _converted(values: jax.Array, dtype: jnp.dtype) -> jax.Array:

@@ -5,9 +5,9 @@ pullback long after the call, when a loop around that call has moved them on.
 """
 
 import functools
-import gc
+import itertools
 from collections.abc import Iterable, Sequence
-from types import CellType, FrameType, FunctionType, ModuleType
+from types import CellType, FunctionType
 from typing import Any
 
 from chainrax._support import closures
@@ -15,8 +15,8 @@ from chainrax._support.jax_internals.traces import is_tracer
 from chainrax._support.leaves import is_array
 from chainrax._support.readings import Readings, is_library, names_of, shallow_copy
 
-# Enough for a function that captures an object that holds a model.
-_SEARCH_DEPTH = 10
+# Enough for a function that captures a large model, but not for all of a data set.
+_SEARCH_LIMIT = 100_000
 
 
 class Bindings:
@@ -99,22 +99,8 @@ def own_tracers(function: Any) -> list[Any]:
 
 def reaches_tracer(function: object) -> bool:
     """Whether a function captures a tracer, perhaps inside other objects."""
-    level = [function]
-    seen: set[int] = set()
-    for _ in range(_SEARCH_DEPTH):
-        if any(map(is_tracer, level)):
-            return True
-        fresh = {id(value): value for value in level if id(value) not in seen}
-        seen.update(fresh)
-        level = [part for value in fresh.values() for part in _parts(value)]
-    return False
-
-
-def _parts(value: object) -> Sequence[object]:
-    if isinstance(value, FunctionType):
-        return closures.held(value)  # and not its globals, which reach everything
-    is_opaque = is_array(value) or isinstance(value, type | ModuleType | FrameType)
-    return [] if is_opaque else gc.get_referents(value)
+    parts = closures.reachable([function], is_array)
+    return any(map(is_tracer, itertools.islice(parts, _SEARCH_LIMIT)))
 
 
 def _has_rules(value: object) -> bool:
