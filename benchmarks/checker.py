@@ -1,5 +1,6 @@
 """The checker's verdicts and cost, beside `check_grads` and PyTorch's `gradcheck`.
 
+`-k kernels` scores only the kernels in half precision.
 `-k real` scores only the cases that call real code, which need the extra `cases`.
 `-k "real chainrax"` leaves out the peer, and `-k "chainrax det"` picks cases by name.
 """
@@ -23,7 +24,7 @@ import chainrax as cr
 from benchmarks import harness
 from chainrax.layers import Chain, Dense
 from chainrax.regularizers import l2
-from tests.check import gradient_cases, hard_cases, model_cases
+from tests.check import gradient_cases, hard_cases, kernel_cases, model_cases
 from tests.check.real.case import ACCEPTED, Truth, is_float_array, on_arrays
 
 
@@ -188,6 +189,7 @@ def main() -> None:
         ("reference", gradient_cases.CASES),
         ("hard", hard_cases.CASES),
         ("models", model_cases.CASES),
+        ("kernels", kernel_cases.CASES),
     ]:
         if options.k in title:
             rows += [score(title, cases, name, check) for name, check in checks.items()]

@@ -12,10 +12,19 @@ from jax.typing import ArrayLike
 from chainrax._support.jax_internals.traces import is_ref
 from chainrax._support.leaves import is_differentiable, split
 from chainrax._support.messages import describe, first_line, is_out_of_memory
+from chainrax.check._blocks import blocks, converted, largest
 from chainrax.check._numeric import tolerances as tol
 from chainrax.check._problem import Primal, Problem, run_once
 from chainrax.check._report import Finding, Remarks, number, percent
-from chainrax.check._vectors import Arrays, Vectors, epsilon, index_of, to_vector
+from chainrax.check._vectors import (
+    Arrays,
+    Vectors,
+    epsilon,
+    index_of,
+    joined,
+    storage,
+    to_vector,
+)
 from chainrax.rules import RuleError, ZeroTangent, zero_tangent
 
 
@@ -47,7 +56,10 @@ def call_rule(
     """Run the rule under jit, or else eagerly. If both raise, that is the finding."""
     apply = problem.pull if reverse else problem.push
     pairs = zip(vectors, primal.outputs if reverse else problem.point, strict=True)
-    seeds = [vector.reshape(like.shape).astype(like.dtype) for vector, like in pairs]
+    seeds = [
+        vector.reshape(like.shape).astype(like.dtype, copy=False)
+        for vector, like in pairs
+    ]
     jitted, jit_error = jax.jit(apply), None
     try:
         values, results = run_once(jitted, problem.point, seeds)
@@ -99,13 +111,16 @@ def _unlike(models: Arrays, arrays: Arrays, what: str) -> Finding | None:
 
 def _worst(a: ArrayLike, b: ArrayLike) -> tuple[int, float]:
     """Where two arrays differ most, and by what part of the larger one's size."""
-    a, b = to_vector(a), to_vector(b)
-    if not a.size:
-        return 0, 0.0
-    same = (a == b) | (np.isnan(a) & np.isnan(b))
-    gaps = np.where(same, 0, np.nan_to_num(np.abs(a - b), nan=np.inf))
-    size = np.nan_to_num(np.abs([a, b]), posinf=0).max() or 1.0
-    return int(gaps.argmax()), float(gaps.max() / size)
+    a, b = np.ravel(np.asarray(a)), np.ravel(np.asarray(b))
+    place, gap, size = 0, 0.0, 0.0
+    for part in blocks(a.size):
+        x, y = to_vector(a[part]), to_vector(b[part])
+        same = (x == y) | (np.isnan(x) & np.isnan(y))
+        gaps = np.where(same, 0, np.nan_to_num(np.abs(x - y), nan=np.inf))
+        if gaps.max() > gap:
+            place, gap = part.start + int(gaps.argmax()), float(gaps.max())
+        size = max(size, largest(x), largest(y))
+    return place, gap / (size or 1.0)
 
 
 def check_value(
@@ -176,11 +191,15 @@ def check_nan(
     problem: Problem, primal: Primal, call: RuleCall, results: Arrays, *, reverse: bool
 ) -> Iterator[Finding]:
     """No tangent may be NaN, unless an infinity went into it."""
-    sources = [primal.vector(), *(x.values for x in problem.leaves if not reverse)]
+    sources = [
+        *map(np.asarray, primal.outputs),
+        *(x.values for x in problem.leaves if not reverse),
+    ]
     if not all(np.isfinite(array).all() for array in sources):
         return
-    for path, model, result in zip(call.paths, call.results, results, strict=True):
-        if (places := np.flatnonzero(np.isnan(to_vector(result)))).size:
+    models = problem.point if reverse else primal.outputs
+    for path, model, result in zip(call.paths, models, results, strict=True):
+        if (places := np.flatnonzero(np.isnan(np.asarray(result)))).size:
             message = (
                 f"the {'co' * reverse}tangent is NaN, although the value is finite. "
                 "Guard the operand of a root, log or division, not only its result."
@@ -193,11 +212,15 @@ def check_nan(
 def check_precision(call: RuleCall, precise: Vectors) -> Remarks:
     """Compare the rule in the user's precision with itself in double precision."""
     # A slope that is zero but for rounding has no digits to lose.
-    largest = max(np.abs(exact).max(initial=0) for exact in precise)
+    overall = max(map(largest, precise))
     for path, result, exact in zip(call.paths, call.results, precise, strict=True):
-        size = np.abs(exact).max(initial=0)
-        rounded, limit = to_vector(result), float(jnp.finfo(result.dtype).max)
-        overflows = np.flatnonzero(np.isinf(rounded) & (np.abs(exact) < limit / 2))
+        size = largest(exact)
+        rounded, limit = (
+            np.ravel(np.asarray(result)),
+            float(jnp.finfo(result.dtype).max),
+        )
+        infinite = np.flatnonzero(np.isinf(rounded))
+        overflows = infinite[np.abs(exact[infinite]) < limit / 2]
         if overflows.size:
             message = (
                 f"the rule overflows in {result.dtype}, although its result, "
@@ -206,7 +229,7 @@ def check_precision(call: RuleCall, precise: Vectors) -> Remarks:
             index = index_of(overflows[0], result.shape)
             yield Finding("fail", "overflow", path, message, index)
         elif tol.DIGITS_LOST < _worst(rounded, exact)[1] < np.inf and size > max(
-            tol.SATURATED * largest, tol.ROUNDINGS * call.eps * np.abs(rounded).max()
+            tol.SATURATED * overall, tol.ROUNDINGS * call.eps * largest(rounded)
         ):
             yield f"In {result.dtype}, rounding takes most of the result for {path}."
 
@@ -227,10 +250,16 @@ def _holds_ref(call: RuleCall, point: Arrays) -> bool:
 
 def check_vmap(problem: Problem, call: RuleCall) -> Remarks:
     """The rule must work under vmap, if the function does."""
-    points = [jnp.asarray(np.stack([x, x])) for x in problem.point]
-    batch = [np.stack([seed, -seed]) for seed in call.seeds]
+
+    def in_a_batch(point: Arrays, seeds: Arrays) -> Arrays:
+        batch = [jnp.stack([seed, -seed]) for seed in seeds]
+        return [x[0] for x in jax.vmap(call.apply)(twice(point), batch)[1]]
+
+    def twice(point: Arrays) -> Arrays:
+        return [jnp.stack([x, x]) for x in point]
+
     try:
-        _, results = run_once(jax.vmap(call.apply), points, batch)
+        results = run_once(in_a_batch, problem.point, call.seeds)
     except Exception as error:
         if is_out_of_memory(error):
             yield "There is not enough memory to try the rule under vmap."
@@ -239,7 +268,9 @@ def check_vmap(problem: Problem, call: RuleCall) -> Remarks:
             yield "The rule writes to a Ref, so it was not tried under vmap."
             return
         try:
-            run_once(jax.vmap(problem.function.__call__), points)
+            run_once(
+                lambda x: jax.vmap(problem.function.__call__)(twice(x)), problem.point
+            )
         except Exception:
             yield "The function itself does not work under vmap."
         else:
@@ -247,9 +278,13 @@ def check_vmap(problem: Problem, call: RuleCall) -> Remarks:
             yield Finding("fail", "vmap", "", message)
         return
     # Rounding can differ between the two programs, so all leaves are taken together.
-    batched = np.concatenate([to_vector(np.asarray(x)[0]) for x in results])
-    single = np.concatenate(list(map(to_vector, call.results)))
-    is_material = np.abs(single).max(initial=0) > call.eps**0.5
+    batched, single = (
+        joined(
+            [converted(np.ravel(np.asarray(y)), storage(y.dtype, y.size)) for y in x]
+        )
+        for x in (results, call.results)
+    )
+    is_material = largest(single) > call.eps**0.5
     limit = max(tol.VMAP_GAP, tol.ROUNDINGS * call.eps)
     if is_material and _worst(single, batched)[1] > limit:
         yield Finding("fail", "vmap", "", "the rule gives another result under vmap.")

@@ -8,6 +8,7 @@ import numpy as np
 from chainrax._support.leaves import PyTree
 from chainrax._support.messages import is_out_of_memory
 from chainrax.check import _contract
+from chainrax.check._blocks import LARGE, by_blocks, largest
 from chainrax.check._contract import RuleCall
 from chainrax.check._held import listed, name_skipped
 from chainrax.check._numeric import tolerances as tol
@@ -86,6 +87,9 @@ def run_check(problem: Problem, options: Options) -> Remarks:
     if may_vary and (varies := _contract.check_repeatable(problem, primal)):
         yield varies
         return
+    # Only the comparisons are left, and they need the memory.
+    call = call._replace(values=[], results=[])
+    del setup.rule.at_point
     comparer, probes, objections, findings, resolutions = compare_leaves(setup, rng)
     yield from resolutions
     has_nan = {x.path for x in _findings(remarks) if x.kind == "nan"}
@@ -166,13 +170,21 @@ def _cotangents(primal: Primal, given: PyTree, rng: np.random.Generator) -> np.n
         parts = tangent_vectors(primal.outline, given)
         return joined([part for part in parts if part is not None])[None] * finite
     rows = [joined(draw_like(rng, outputs)) for _ in range(2)]
-    owners = np.repeat(range(len(outputs)), [y.size for y in outputs])
+    top, (least, most) = largest(value), tol.OUTPUT_BOOST
+
+    def boost(y: np.ndarray) -> np.ndarray:
+        return np.where(np.isfinite(y) & (y != 0), np.minimum(top / np.abs(y), most), 1)
+
+    boosts = by_blocks(boost, rows[1].real.dtype, value)
+    may_boost = max(epsilon(y.dtype) for y in outputs) <= tol.SINGLE
+    if may_boost and value.size >= LARGE:
+        rows[1] *= boosts  # One row stands for all the others, to save memory.
+        return np.array(rows) if finite.all() else np.array(rows) * finite
     if (groups := min(len(outputs), tol.OUTPUT_GROUPS)) > 1:
+        owners = np.repeat(range(len(outputs)), [y.size for y in outputs])
         rows += [rows[0] * (owners % groups == group) for group in range(groups)]
-    sizes, (least, most) = np.where(finite, np.abs(value), 0), tol.OUTPUT_BOOST
-    boost = np.where(sizes > 0, np.minimum(sizes.max() / sizes, most), 1)
-    if boost.max() > least and max(epsilon(y.dtype) for y in outputs) <= tol.SINGLE:
-        rows.append(rows[1] * boost)
+    if may_boost and boosts.max() > least:
+        rows.append(rows[1] * boosts)
     return np.array(rows) * finite
 
 

@@ -1,5 +1,6 @@
 """Flat NumPy vectors in double precision, on which a check does its arithmetic."""
 
+import math
 from collections.abc import Sequence
 from typing import TypeAlias
 
@@ -10,6 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from chainrax._support.jax_internals.jaxprs import Aval
 from chainrax._support.leaves import is_inexact
+from chainrax.check._blocks import LARGE, by_blocks, converted
 from chainrax.check._numeric import tolerances as tol
 
 Arrays: TypeAlias = Sequence[jax.Array | np.ndarray]
@@ -26,6 +28,13 @@ def wide_dtype(aval: Aval) -> np.dtype:
     return widest(aval.dtype) if is_inexact(aval) else aval.dtype
 
 
+def storage(dtype: DTypeLike, size: int) -> np.dtype:
+    """The type in which numbers for an array are kept: doubles, unless it is large."""
+    is_narrow = size >= LARGE and epsilon(dtype) >= tol.SINGLE
+    single = np.dtype(np.complex64 if np.dtype(dtype).kind == "c" else np.float32)
+    return single if is_narrow else widest(dtype)
+
+
 def epsilon(dtype: DTypeLike) -> float:
     """The spacing of a float type at 1."""
     return float(jnp.finfo(dtype).eps)
@@ -33,7 +42,7 @@ def epsilon(dtype: DTypeLike) -> float:
 
 def to_vector(array: ArrayLike) -> np.ndarray:
     array = np.asarray(array)
-    return array.astype(widest(array.dtype), copy=False).ravel()
+    return converted(array.ravel(), widest(array.dtype))
 
 
 def is_round(values: np.ndarray, eps: float) -> np.ndarray:
@@ -63,7 +72,7 @@ def divided(vector: np.ndarray, models: Arrays) -> Vectors:
     """Undo `joined`, for arrays with the sizes and kinds of `models`."""
     parts = np.split(vector, np.cumsum([model.size for model in models])[:-1])
     return [
-        part.astype(complex) if model.dtype.kind == "c" else part.real
+        part.astype(complex, copy=False) if model.dtype.kind == "c" else part.real
         for part, model in zip(parts, models, strict=True)
     ]
 
@@ -71,14 +80,19 @@ def divided(vector: np.ndarray, models: Arrays) -> Vectors:
 def draw(rng: np.random.Generator, shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
     """Random numbers of both signs, none so near 0 or 1 that it hides a fault."""
 
-    def part() -> np.ndarray:
-        sizes = rng.uniform(0.4, 1.4, shape)
-        return rng.choice([-1, 1], shape) * np.where(sizes > 0.9, sizes + 0.2, sizes)
+    def part(size: int) -> np.ndarray:
+        sizes = rng.uniform(0.4, 1.4, size)
+        return rng.choice([-1, 1], size) * np.where(sizes > 0.9, sizes + 0.2, sizes)
 
-    values = part() + 1j * part() if dtype.kind == "c" else part()
-    return np.asarray(values).astype(dtype)
+    def block(x: np.ndarray) -> np.ndarray:
+        return part(x.size) + 1j * part(x.size) if dtype.kind == "c" else part(x.size)
+
+    return by_blocks(block, dtype, np.broadcast_to(0, math.prod(shape))).reshape(shape)
 
 
 def draw_like(rng: np.random.Generator, models: Arrays) -> Vectors:
     """A random vector for each of `models`, exact in its dtype."""
-    return [to_vector(draw(rng, model.shape, model.dtype)) for model in models]
+    size = sum(model.size for model in models)
+    return [
+        converted(draw(rng, [x.size], x.dtype), storage(x.dtype, size)) for x in models
+    ]

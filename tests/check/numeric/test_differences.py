@@ -10,9 +10,7 @@ from chainrax.check._numeric.tolerances import DOUBLE, SAFETY, SINGLE
 def estimate(f, x, *, eps=DOUBLE, steps=None):
     ladder = Ladder.around(abs(x), 1.0, eps, loops=False)
     with np.errstate(all="ignore"):
-        line = Differences(
-            lambda h: np.array([f(x + h) - f(x)]), np.array([f(x)]), np.eye(1)
-        )
+        line = Differences(lambda h: np.array([f(x + h)]), np.array([f(x)]), np.eye(1))
         return line.estimate(ladder.steps() if steps is None else steps, ladder)
 
 

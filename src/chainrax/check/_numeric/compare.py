@@ -10,6 +10,7 @@ import numpy as np
 
 from chainrax._support.leaves import replaced
 from chainrax._support.messages import is_out_of_memory
+from chainrax.check._blocks import blocks, by_blocks, length, products
 from chainrax.check._numeric import tolerances as tol
 from chainrax.check._numeric.claims import Claims, Direction
 from chainrax.check._numeric.differences import Differences, Estimate, Ladder
@@ -17,7 +18,7 @@ from chainrax.check._numeric.float64.function import InFloat64
 from chainrax.check._numeric.trend import Trend, find_trend
 from chainrax.check._problem import FloatLeaf
 from chainrax.check._report import Curve
-from chainrax.check._vectors import Arrays, epsilon, joined
+from chainrax.check._vectors import Arrays, Vectors, epsilon, joined
 
 
 def agree(
@@ -118,7 +119,7 @@ class Comparer:
         )
         self._output_eps = max(epsilon(output.dtype) for output in outputs)
         self.finite = np.isfinite(joined(function.at_point))
-        self.centre = np.where(self.finite, joined(function.at_point), 0)
+        self.centre = self._masked(function.at_point)
 
     def rtol(self, leaf: FloatLeaf) -> float:
         """The relative tolerance for one leaf."""
@@ -134,12 +135,8 @@ class Comparer:
         claims = self.claims.with_weights(weights)
         return Comparer(self.function, claims, self.outputs, self._rtol, self.atol)
 
-    def weigh(self, outputs: np.ndarray) -> np.ndarray:
-        """The product of each cotangent with a vector of all outputs."""
-        return (self.weights @ outputs).real
-
-    def rise(self, leaf: FloatLeaf, moved: np.ndarray) -> np.ndarray:
-        """How much each output changes when a leaf takes other values."""
+    def evaluate(self, leaf: FloatLeaf, moved: np.ndarray) -> np.ndarray:
+        """All outputs, when a leaf takes other values."""
         try:
             outputs = self.function(
                 replaced(self.function.point, [leaf.number], [moved])
@@ -149,17 +146,25 @@ class Comparer:
                 raise
             # Code that runs on the host may raise outside its domain.
             return np.full_like(self.centre, np.nan)
-        return np.where(self.finite, joined(outputs) - self.centre, 0)
+        return self._masked(outputs)
+
+    def _masked(self, outputs: Vectors) -> np.ndarray:
+        """One vector, with zeros for the outputs that are infinite at the point."""
+        vector = joined(outputs)
+        return vector if self.finite.all() else np.where(self.finite, vector, 0)
 
     def differences(self, direction: Direction) -> Differences:
         """The function along `direction`."""
+        point = self.function.point[direction.leaf.number]
 
-        def rise(step: float) -> np.ndarray:
-            moved = self.function.point[direction.leaf.number].copy()
-            moved[direction.elements] += step * direction.values
-            return self.rise(direction.leaf, moved)
+        def evaluate(step: float) -> np.ndarray:
+            moved = by_blocks(np.copy, point.dtype, point)
+            changed = moved[direction.elements]
+            for part in blocks(changed.size):
+                changed[part] += np.float64(step) * direction.values[part]
+            return self.evaluate(direction.leaf, moved)
 
-        return Differences(rise, self.centre, self.weights)
+        return Differences(evaluate, self.centre, self.weights)
 
     def compare(
         self, direction: Direction, ladder: Ladder, steps: np.ndarray | None = None
@@ -213,7 +218,7 @@ class Comparer:
             other.claims = self.claims.of_rule(
                 self.claims.rule.changed(rounding=n + 0.5)
             )
-            other.centre = np.where(self.finite, joined(other.function.at_point), 0)
+            other.centre = self._masked(other.function.at_point)
         return others
 
     def rounding_of_constants(self, comparison: Comparison) -> np.ndarray:
@@ -229,7 +234,7 @@ class Comparer:
         changes = self.function.autodiff(direction.dense(self.function.point))
         if changes is None:
             return None
-        slopes = (self.weights @ np.where(self.finite, joined(changes), 0)).real
+        slopes = products(self.weights, self._masked(changes))
         return slopes if np.isfinite(slopes).all() else None
 
     def curve(self, comparison: Comparison) -> Curve:
@@ -282,7 +287,7 @@ def first_objection(
     """
     if not comparisons:
         return None
-    lengths = np.array([[np.linalg.norm(c.direction.values)] for c in comparisons])
+    lengths = np.array([[length(c.direction.values)] for c in comparisons])
     slopes = lengths * np.max([c.resolved for c in comparisons] / lengths, axis=0)
     noises = lengths * np.max([c.noise for c in comparisons] / lengths, axis=0)
     found = []

@@ -12,7 +12,7 @@ from chainrax.check._numeric.diagnosis import Diagnosis
 from chainrax.check._numeric.directions import LeafProbe
 from chainrax.check._numeric.float64.function import InFloat64
 from chainrax.check._numeric.half.probe import FittedProbe
-from chainrax.check._numeric.linearity import check_linearity
+from chainrax.check._numeric.linearity import check_linearity, measure_linearity
 from chainrax.check._numeric.resolution import (
     aligned_comparison,
     is_confirmed_by_autodiff,
@@ -49,8 +49,8 @@ def widen(
     seeds: Vectors,
 ) -> tuple[InFloat64, InFloat64]:
     """The last two fields of a `Setup`."""
-    point = problem.point
-    return InFloat64(function, point), rule_in_float64(apply, point, seeds)
+    wide = InFloat64(function, problem.point, [leaf.values for leaf in problem.leaves])
+    return wide, rule_in_float64(apply, problem, seeds)
 
 
 class Outcome(NamedTuple):
@@ -75,9 +75,12 @@ def compare_leaves(setup: Setup, rng: np.random.Generator) -> Outcome:
     )
     kind = FittedProbe if setup.function.traits.eps > tol.SINGLE else LeafProbe
     probes = [kind(comparer, leaf) for leaf in leaves]
+    # First, while no gradient or direction takes up memory.
+    bends = measure_linearity(problem, primal, comparer, rng)
+    claims.prepare()
     for probe in probes:
         probe.run(leaves, setup.directions, rng)
-    findings = list(check_linearity(problem, primal, probes, rng))
+    findings = list(check_linearity(bends, probes))
     nonlinear = {finding.path for finding in findings}
     everything = [comparison for probe in probes for comparison in probe.comparisons]
     largest = max((c.resolved[0] * c.ladder.unit for c in everything), default=0.0)

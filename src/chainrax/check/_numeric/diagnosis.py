@@ -1,10 +1,12 @@
 """Putting an objection into words, with its cause where the numbers show it."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from chainrax.check._blocks import products
 from chainrax.check._numeric import tolerances as tol
 from chainrax.check._numeric.claims import ReverseClaims
 from chainrax.check._numeric.compare import Comparison, Objection, agree
@@ -166,14 +168,15 @@ class Diagnosis(NamedTuple):
             yield ignored
         if not isinstance(claims, ReverseClaims):
             return
-        own, weights = claims.gradients[leaf.number][row], claims.weights[row]
+        own = functools.partial(claims.gradient, leaf.number, row)
+        weights = claims.weights[row]
         for other in self.probes:
             if other is not self.probe and other.leaf.shape == leaf.shape:
-                theirs = claims.gradients[other.leaf.number][row][sample.elements]
-                if self._fits(sample, theirs) and _is_gradient(other, own, row):
+                theirs = claims.gradient(other.leaf.number, row)[sample.elements]
+                if self._fits(sample, theirs) and _is_gradient(other, own(), row):
                     yield f"It is swapped with that of {other.leaf.path}."
         if len(leaf.shape) > 1 and leaf.shape[-1] == leaf.shape[-2]:
-            transposed = own.reshape(leaf.shape).swapaxes(-1, -2).ravel()
+            transposed = own().reshape(leaf.shape).swapaxes(-1, -2).ravel()
             if self._fits(sample, transposed[sample.elements]):
                 yield "It is the transpose of the true gradient."
         if np.iscomplexobj(weights):
@@ -210,7 +213,7 @@ class Diagnosis(NamedTuple):
         if len(claims.weights) < 2 or claims.weights[0].shape != leaf.values.shape:
             return False
         u, v = claims.weights[:2]
-        claimed = v @ claims.gradients[leaf.number][0]
+        claimed = products(v[None], claims.gradient(leaf.number, 0))[0]
         gap = abs(claimed - self.probe.measure(u).estimate.value[1])
         if not gap < tol.SAME_PRODUCT * abs(claimed):
             return False
@@ -243,7 +246,7 @@ def _is_gradient(probe: LeafProbe, gradient: np.ndarray, row: int) -> bool:
     """Whether `gradient` gives all the slopes that were measured for a leaf."""
     return bool(probe.comparisons) and all(
         agree(
-            (gradient[c.direction.elements] @ c.direction.values).real,
+            products(gradient[None, c.direction.elements], c.direction.values)[0],
             c.estimate.value[row],
             c.slack[row],
             c.tolerance[row],

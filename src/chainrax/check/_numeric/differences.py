@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from chainrax.check._blocks import blocks, by_blocks, weighted_norms
 from chainrax.check._numeric import tolerances as tol
 
 
@@ -79,30 +80,36 @@ class Differences(NamedTuple):
     """Samples of a function along one line, weighted by each cotangent.
 
     Attributes:
-        rise: Gives the change of all outputs, as one vector, at a distance on the line.
+        evaluate: Gives all outputs, as one vector, at a distance along the line.
         centre: The outputs at distance zero.
         weights: One cotangent in each row.
     """
 
-    rise: Callable[[float], np.ndarray]
+    evaluate: Callable[[float], np.ndarray]
     centre: np.ndarray
     weights: np.ndarray
 
     def sample(self, steps: np.ndarray) -> tuple[np.ndarray, ...]:
         """The rise on each side, the terms' size, and the size of what moved."""
-        ups, downs, terms = [], [], []
         moved = np.zeros(self.centre.shape, bool)
-        for step in steps:
-            up, down = self.rise(step), self.rise(-step)
+        ups, downs, terms = np.stack([self._pair(step, moved) for step in steps], 1)
+        moved |= not moved.any()
+        centre = by_blocks(np.multiply, self.centre.dtype, self.centre, moved)
+        return ups, downs, terms, weighted_norms(self.weights, centre)
+
+    def _pair(self, step: float, moved: np.ndarray) -> np.ndarray:
+        """One step's part of `sample`. It marks the outputs that have `moved`."""
+        sides = self.evaluate(step), self.evaluate(-step)
+        sums = np.zeros((3, len(self.weights)))
+        for part in blocks(self.centre.size):
+            up, down = (side[part] - self.centre[part] for side in sides)
             if np.isfinite(up).all() and np.isfinite(down).all():
-                moved |= (up != 0) | (down != 0)
-            ups.append((self.weights @ up).real)
-            downs.append((self.weights @ down).real)
-            terms.append(weighted_norms(self.weights, (up - down) / (2 * step)))
-        level = weighted_norms(
-            self.weights, self.centre * moved if moved.any() else self.centre
-        )
-        return np.array(ups), np.array(downs), np.array(terms), level
+                moved[part] |= (up != 0) | (down != 0)
+            weights = self.weights[:, part]
+            sums[:2] += (weights @ up).real, (weights @ down).real
+            terms = weighted_norms(weights, (up - down) / (2 * step))
+            sums[2] = np.hypot(sums[2], terms)
+        return sums
 
     def estimate(self, steps: np.ndarray, ladder: Ladder) -> Estimate:
         """The derivative from the best window among `steps`."""
@@ -191,13 +198,6 @@ def _steps_before_cancellation(residuals: np.ndarray) -> int | None:
     if not is_dip.any():
         return None
     return int(np.argmin(np.where(is_dip, runs, np.inf))) + 5
-
-
-def weighted_norms(weights: np.ndarray, vector: np.ndarray) -> np.ndarray:
-    """For each cotangent, the size of the terms of its product with `vector`."""
-    size = np.abs(vector)
-    largest = size.max() or 1.0
-    return largest * np.sqrt(np.abs(weights) ** 2 @ (size / largest) ** 2)
 
 
 def _extrapolate(rows: np.ndarray, factor: float) -> np.ndarray:

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterable, Sequence
 
+import jax.numpy as jnp
 import numpy as np
 
+from chainrax.check._blocks import LARGE, by_blocks, largest, length, typical
 from chainrax.check._numeric import tolerances as tol
 from chainrax.check._numeric.claims import Direction
 from chainrax.check._numeric.compare import (
@@ -15,7 +17,7 @@ from chainrax.check._numeric.compare import (
 )
 from chainrax.check._numeric.differences import Estimate
 from chainrax.check._problem import FloatLeaf
-from chainrax.check._vectors import Vectors
+from chainrax.check._vectors import Vectors, storage
 
 
 class LeafProbe:
@@ -25,9 +27,7 @@ class LeafProbe:
         self.comparer, self.leaf, self.rtol = comparer, leaf, comparer.rtol(leaf)
         self.comparisons: list[Comparison] = []
         self._movable = np.isfinite(leaf.values)
-        self._sizes = np.where(self._movable, np.abs(leaf.values), 0)
-        nonzero = self._sizes[self._sizes > 0]
-        self.typical = float(np.median(nonzero)) if nonzero.size else 1.0
+        self.typical = typical(leaf.values)
         self._phases = [1, 1j] if leaf.dtype.kind == "c" else [1]
 
     def run(
@@ -67,7 +67,9 @@ class LeafProbe:
         """Move elements one at a time, a complex one along both axes."""
         comparer, comparisons, confirmed = self.comparer, [], 0
         for element in (int(e) for e in elements if self._movable[e]):
-            ladder = comparer.ladder(self._sizes[element], max(self.typical, 1.0))
+            ladder = comparer.ladder(
+                abs(self.leaf.values[element]), max(self.typical, 1.0)
+            )
             for phase in self._phases:
                 part = slice(element, element + 1)
                 direction = Direction(self.leaf, part, np.array([phase]))
@@ -82,17 +84,28 @@ class LeafProbe:
 
     def random_directions(self, rng: np.random.Generator) -> Vectors:
         """Sign vectors: scaled to each element, alike for all, and scaled again."""
-        scaled = self.scaled_sizes()
-        return [
-            scale
-            * self._movable
-            * sum(p * rng.choice([-1.0, 1.0], self._sizes.size) for p in self._phases)
-            for scale in (scaled, self.typical, scaled)
-        ]
+        values = self.leaf.values
 
-    def scaled_sizes(self) -> np.ndarray:
-        """How far each element is moved for a unit step: by its own size."""
-        return np.where(self._sizes > 0, self._sizes, self.typical) * self._movable
+        def draw(is_scaled: bool) -> np.ndarray:
+            def block(x: np.ndarray) -> np.ndarray:
+                signs = sum(p * rng.choice([-1.0, 1.0], x.size) for p in self._phases)
+                return signs * (
+                    self.scaled_sizes(x) if is_scaled else self.typical * np.isfinite(x)
+                )
+
+            # Any vector will do, so it may be rounded: bfloat16 has float32's range.
+            dtype = storage(self.leaf.dtype, values.size)
+            return by_blocks(
+                block, jnp.bfloat16 if dtype == np.float32 else dtype, values
+            )
+
+        # Among very many elements, a third direction adds only time and memory.
+        return list(map(draw, [True, False, True][: 2 if values.size >= LARGE else 3]))
+
+    def scaled_sizes(self, values: np.ndarray) -> np.ndarray:
+        """How far these elements are moved for a unit step: by their own size."""
+        sizes = np.where(values == 0, self.typical, np.abs(values))
+        return np.where(np.isfinite(values), sizes, 0)
 
     def invariances(self) -> Vectors:
         """Scaling and shifting the whole leaf, to which a norm or a softmax is blind.
@@ -104,7 +117,7 @@ class LeafProbe:
 
     def unit_along(self, vector: np.ndarray) -> float:
         """The step that moves a typical element by its own size."""
-        return max(self.typical / np.median(np.abs(vector[vector != 0])), 1e-300)
+        return max(self.typical / typical(vector), 1e-300)
 
     def along(
         self, comparer: Comparer, vector: np.ndarray, goal: float = np.inf
@@ -112,9 +125,7 @@ class LeafProbe:
         """One comparison, with a relative error within `goal` if that can be had."""
         direction = Direction(self.leaf, slice(0, vector.size), vector)
         unit = self.unit_along(vector)
-        ladder = comparer.ladder(
-            unit, min(1 / np.abs(vector).max(), unit / tol.FINEST_STEP)
-        )
+        ladder = comparer.ladder(unit, min(1 / largest(vector), unit / tol.FINEST_STEP))
         result = comparer.compare(direction, ladder, ladder.quick_steps())
         is_fine = np.all(result.slack <= tol.ELEMENT_SLACK * self._share(result))
         is_fine &= np.all(result.estimate.error <= goal * result.size) or np.isinf(goal)
@@ -192,9 +203,7 @@ class LeafProbe:
 
     def slack_per_element(self) -> float:
         """How well finite differences know one element of this leaf's gradient."""
-        each = [
-            c.slack[0] / np.linalg.norm(c.direction.values) for c in self.comparisons
-        ]
+        each = [c.slack[0] / length(c.direction.values) for c in self.comparisons]
         return max(filter(np.isfinite, each), default=0.0)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from chainrax.check._blocks import length
 from chainrax.check._numeric import tolerances as tol
 from chainrax.check._numeric.claims import ReverseClaims
 from chainrax.check._numeric.compare import Comparer, Comparison
@@ -62,17 +63,21 @@ def aligned_comparison(
     direction, claims, bias = best.direction, comparer.claims, 0.0
     vector = direction.dense(claims.point)[leaf.number]
     if own_direction and isinstance(claims, ReverseClaims):
-        gradient, noise = claims.gradient(leaf.number)
-        sizes = np.abs(vector) if direction.values.size > 1 else probe.scaled_sizes()
+        gradient, noise = claims.gradient(leaf.number, 0), claims.noise(leaf.number, 0)
+        sizes = (
+            np.abs(vector)
+            if direction.values.size > 1
+            else probe.scaled_sizes(leaf.values)
+        )
         vector = sizes * np.nan_to_num(np.sign(gradient.conj()))
         # The signs follow the rule's own rounding too, and so favour its claim.
-        bias = np.nan_to_num((np.linalg.norm(noise) / np.linalg.norm(gradient)) ** 2)
+        bias = np.nan_to_num(np.divide(length(noise), length(gradient)) ** 2)
     if not vector.any():
         return best
     if own_cotangent:
         step = best.estimate.steps[0] * probe.unit_along(vector) / best.ladder.unit
         up, down = (
-            comparer.rise(leaf, leaf.values + h * vector) for h in (step, -step)
+            comparer.evaluate(leaf, leaf.values + h * vector) for h in (step, -step)
         )
         rise = np.nan_to_num(up - down, posinf=0, neginf=0).conj()
         # An output that has moved by a spacing or two was picked by its rounding.

@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection
 
 import numpy as np
 
+from chainrax.check._blocks import largest
 from chainrax.check._numeric import tolerances as tol
 from chainrax.check._numeric.assumptions.experiment import Experiment
 from chainrax.check._numeric.assumptions.samplers import judge_by_mean
@@ -122,7 +123,13 @@ def symmetry_of(leaf: FloatLeaf) -> Symmetric | None:
     if len(leaf.shape) < 2 or not leaf.shape[-1] == leaf.shape[-2] > 1:
         return None
     a = leaf.values.reshape(leaf.shape)
-    rounding = tol.ROUNDINGS * epsilon(leaf.dtype) * np.abs(a).max(initial=0)
+    corner = a[..., :2, :2]  # It rules out most matrices without a large copy.
+    rounding = tol.ROUNDINGS * epsilon(leaf.dtype) * largest(leaf.values)
+    if (
+        np.abs(np.abs(corner) - np.abs(corner.swapaxes(-1, -2))).max(initial=0)
+        > rounding
+    ):
+        return None
     for mirror, hermitian in (a.conj(), np.iscomplexobj(a)), (a, False):
         if np.abs(a - mirror.swapaxes(-1, -2)).max(initial=0) <= rounding:
             return Symmetric(hermitian=hermitian)

@@ -10,8 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from chainrax._support.leaves import total
+from chainrax._support.leaves import is_inexact, total
 from chainrax._support.messages import is_out_of_memory
+from chainrax.check._blocks import converted
 from chainrax.check._numeric import tolerances as tol
 from chainrax.check._numeric.float64.traits import Changes, Traits
 from chainrax.check._numeric.float64.widen import Widener
@@ -64,12 +65,22 @@ class InFloat64:
     same condition.
 
     Attributes:
-        at_point: The results at `point`.
+        given_eps: The spacing of the finest dtype in `point`.
         changes: What is changed inside a widened function, if anything.
     """
 
-    def __init__(self, function: Callable[[Arrays], Arrays], point: Arrays) -> None:
-        self._shapes, self.point = [x.shape for x in point], list(map(to_vector, point))
+    def __init__(
+        self,
+        function: Callable[[Arrays], Arrays],
+        point: Arrays,
+        vectors: Vectors | None = None,
+    ) -> None:
+        """`vectors` is the point again, if the caller already holds it as such."""
+        self._shapes = [x.shape for x in point]
+        self.point = list(map(to_vector, point)) if vectors is None else vectors
+        self.given_eps = min(
+            (epsilon(x.dtype) for x in point if is_inexact(x)), default=tol.DOUBLE
+        )
         self._dtypes = [widest(x.dtype) for x in point]
         self._context: Callable[[], Any] = _doubles
         self.changes: Changes | None = None
@@ -150,7 +161,7 @@ class InFloat64:
     def _feels_small_moves(self, eps: float) -> bool:
         """Whether it is linear within a spacing of `eps`, so does not round inside."""
         rng = np.random.default_rng(0)
-        moves = [x * rng.uniform(-eps, eps, x.size) / 8 for x in self.point]
+        moves = [to_vector(x) * rng.uniform(-eps, eps, x.size) / 8 for x in self.point]
         up, centre, down = (
             np.nan_to_num(
                 joined(
@@ -186,7 +197,7 @@ class InFloat64:
 
     def _shaped(self, vectors: Vectors) -> Vectors:
         parts = zip(vectors, self._shapes, self._dtypes, strict=True)
-        return [x.reshape(shape).astype(dtype, copy=False) for x, shape, dtype in parts]
+        return [converted(x, dtype).reshape(shape) for x, shape, dtype in parts]
 
     def __call__(self, vectors: Vectors) -> Vectors:
         self.traits.has_raised = False
@@ -194,6 +205,11 @@ class InFloat64:
             arrays = self._run(self._shaped(vectors), self.changes)
         results = list(map(to_vector, arrays))
         return [x * np.nan for x in results] if self.traits.has_raised else results
+
+    @functools.cached_property
+    def at_point(self) -> Vectors:
+        """The results at `point`. If deleted, they are computed again."""
+        return self(self.point)
 
     def at(self, point: Vectors) -> "InFloat64":
         """The same function, with other values for its first inputs."""

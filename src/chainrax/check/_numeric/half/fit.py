@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from chainrax.check._blocks import products, weighted_norms
 from chainrax.check._numeric import tolerances as tol
 from chainrax.check._numeric.claims import Direction
 from chainrax.check._numeric.compare import Comparer
-from chainrax.check._numeric.differences import weighted_norms
-from chainrax.check._vectors import epsilon
+from chainrax.check._vectors import epsilon, to_vector
 
 
 class Fit(NamedTuple):
@@ -69,12 +69,14 @@ class Samples:
         changes, rise = np.zeros(comparer.centre.shape, np.int32), np.zeros(())
         for place in (np.arange(count) + self._rng.random(count)) / count:
             points = self._moved(place * self.width)
-            up, down = (comparer.rise(leaf, point) for point in points)
+            up, down = (
+                comparer.evaluate(leaf, point) - comparer.centre for point in points
+            )
             with_last, rise = rise, (up - down) / 2
             changes += rise != with_last
             move = np.nan_to_num((points[0] - points[1]) / 2)
             claim = comparer.claims.change(self._direction._replace(values=move))
-            odd, even = (comparer.weigh(x) for x in (rise, (up + down) / 2))
+            odd, even = (products(comparer.weights, x) for x in (rise, (up + down) / 2))
             self._rows.append((place, claim, odd - claim, even))
         self.terms = weighted_norms(comparer.weights, rise / (place * self.width))
         # Samples on one stair repeat one error, which no number of them averages away.
@@ -87,7 +89,7 @@ class Samples:
 
     def _moved(self, step: float) -> list[np.ndarray]:
         """A point on each side, both exact in the leaf's dtype."""
-        leaf, vector = self._direction.leaf, self._direction.values
+        leaf, vector = self._direction.leaf, to_vector(self._direction.values)
         sizes = np.where(vector != 0, np.abs(leaf.values), 0)
         # A shake of one spacing gives close steps rounding errors of their own.
         shake = self._comparer.function.traits.eps * self._rng.uniform(

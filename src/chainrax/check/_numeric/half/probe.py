@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from chainrax.check._blocks import largest, length, weighted_norms
 from chainrax.check._numeric import tolerances as tol
 from chainrax.check._numeric.claims import Direction
 from chainrax.check._numeric.compare import Comparer, Comparison, Objection
-from chainrax.check._numeric.differences import Estimate, weighted_norms
+from chainrax.check._numeric.differences import Estimate
 from chainrax.check._numeric.directions import LeafProbe
 from chainrax.check._numeric.half.fit import Samples, excess
 from chainrax.check._problem import FloatLeaf
@@ -30,14 +31,12 @@ class FittedProbe(LeafProbe):
         self.comparisons = [self.along(self.comparer, v) for v in vectors if v.any()]
 
     def objection(self, largest_change: float) -> Objection | None:
-        lengths = [np.linalg.norm(c.direction.values) for c in self.comparisons]
+        lengths = [length(c.direction.values) for c in self.comparisons]
         pairs = list(zip(self.comparisons, lengths, strict=True))
         # One slope can be small by chance or by an invariance, but its rounding is not.
-        slope = np.max([c.size / length for c, length in pairs] or [0], axis=0)
-        for c, length in pairs:
-            c.tolerance = np.maximum(
-                c.tolerance, 2 * self.comparer.eps * slope * length
-            )
+        slope = np.max([c.size / n for c, n in pairs] or [0], axis=0)
+        for c, n in pairs:
+            c.tolerance = np.maximum(c.tolerance, 2 * self.comparer.eps * slope * n)
         objections = list(filter(None, map(self.judge, self.comparisons)))
         faults = [x for x in objections if x.reason == "mismatch"]
         # A wide move may leave the domain or cross a kink, while another does not.
@@ -58,7 +57,7 @@ class FittedProbe(LeafProbe):
         """Narrow the steps while curvature matters, then add samples up to `goal`."""
         direction = Direction(self.leaf, slice(0, vector.size), vector)
         unit = self.unit_along(vector)
-        width = min(max(unit, 1 / np.abs(vector).max()), unit * tol.FIT_REACH) / 2
+        width = min(max(unit, 1 / largest(vector)), unit * tol.FIT_REACH) / 2
         if np.all(np.abs(vector) <= np.abs(self.leaf.values)):
             width = (
                 1 / 2
