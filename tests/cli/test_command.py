@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import chainrax as cr
-from chainrax.cli import _process, _worker, main
+from chainrax.cli import _check, _process, main
 from chainrax.cli._targets import rule_files
 
 RULES = """
@@ -45,7 +45,7 @@ stock.defvjp(
 def in_this_process(job):
     messages = []
     with contextlib.redirect_stdout(sys.stderr):
-        _worker.work(job, messages.append)
+        _check.run(job, messages.append)
     return messages
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from chainrax.cli._check import run
 from chainrax.cli._errors import UsageError
-from chainrax.cli._results import End, Job, Send, append
+from chainrax.cli._results import End, Job, append
 
 
 def _exit_with(parent: int) -> None:
@@ -20,19 +20,18 @@ def _exit_with(parent: int) -> None:
     os._exit(1)
 
 
-def work(job: Job, send: Send) -> None:
-    """Do the job, and say that it has ended."""
+def _main(request: Path, replies: Path) -> None:
+    job, send = (
+        Job(**json.loads(request.read_text())),
+        functools.partial(append, replies),
+    )
+    threading.Thread(target=_exit_with, args=[os.getppid()], daemon=True).start()
     try:
         run(job, send)
     except UsageError as error:
         send(End(str(error)))
     else:
         send(End())
-
-
-def _main(request: Path, replies: Path) -> None:
-    threading.Thread(target=_exit_with, args=[os.getppid()], daemon=True).start()
-    work(Job(**json.loads(request.read_text())), functools.partial(append, replies))
 
 
 if __name__ == "__main__":
