@@ -48,7 +48,7 @@ def finish(process):
             "comprehension.py",
             r"integers have no gradient.*Gradients:.*first NaN from div",
         ),
-        ("precision.py", r"is strict.*float32 to float64.*dead relu.*moved by 0\.0\n"),
+        ("precision.py", r"is strict.*dead relu.*float32 to float64.*moved by 0\.0\n"),
         ("fixed_point.py", r": pass.*: pass.*Agrees with unrolling: True"),
         ("l2_rule.py", r": pass.*: pass"),
         ("scipy_rule.py", r": pass.*diagonal: (\[.*\])\nSciPy's: +\1"),

@@ -13,7 +13,12 @@ import chainrax as cr
 from chainrax._audit.recording.thinning import thinning
 
 STEPS = 200
-LARGE = (512, 512)
+LARGE = (4, 4)
+
+
+@pytest.fixture(autouse=True)
+def _everything_is_smaller(monkeypatch):
+    monkeypatch.setattr("chainrax._audit.recording.thinning._LEAST_BYTES", 64)
 
 
 @jax.custom_jvp

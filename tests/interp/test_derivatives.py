@@ -15,15 +15,13 @@ from tests.interp.cases import COORDS, EXTRAPOLATIONS, IMAGES, gradients
     ("degree", "extrapolate"),
     list(zip([2, 3, 1, 3, 2, 1], EXTRAPOLATIONS, strict=True)),
 )
-def test_both_modes_against_finite_differences(degree, extrapolate, backend):
+def test_both_modes_against_finite_differences(degree, extrapolate, native):
+    # test_kernel.py holds the other back end to this one.
     def f(images, coords, fill):
-        return interp.sample(
-            images, coords, degree, extrapolate=extrapolate, fill=fill, backend=backend
-        )
+        return interp.sample(images, coords, degree, extrapolate=extrapolate, fill=fill)
 
     cr.test_rrule(f, IMAGES, COORDS, 0.5)
-    if backend == "native":
-        cr.test_frule(f, IMAGES, COORDS, 0.5)
+    cr.test_frule(f, IMAGES, COORDS, 0.5)
 
 
 def test_second_order():

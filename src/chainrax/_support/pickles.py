@@ -114,6 +114,9 @@ def adopt(value: object, package: str) -> None:
     if not isinstance(value, type):
         value.__module__ = package
         return
+    for member in vars(value).values():
+        if isinstance(member, staticmethod):  # Pickle stores it as a plain function.
+            member.__func__.__module__ = package
     home = _Home(package)
     home.defining = getattr(value.__module__, "defining", value.__module__)
     # From Python 3.13 on, a new module makes a class forget where it starts.

@@ -205,7 +205,8 @@ def test_forward_mode_uses_the_rule(name, kind):
     chex.assert_trees_all_close(result, expected(name, factor), rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("kind", REVERSE_ONLY + BOTH_MODES)
+# The search for leaks is slow, so it too gets one rule for each lowering.
+@pytest.mark.parametrize("kind", ["thunks", "derived", "both"])
 @pytest.mark.parametrize("name", ["grad", "jit inside", "vmap inside", "scan", "remat"])
 def test_no_tracer_leaks(name, kind):
     with jax.checking_leaks():

@@ -12,7 +12,7 @@ def _start() -> None:
     sys.path[:] = [folder for folder in sys.path if folder != here]
     own = sys.modules.pop(__name__)
     try:
-        import sitecustomize  # type: ignore[import-not-found]  # noqa: F401 (the one that this hides)
+        __import__(__name__)  # the one that this hides
     except ModuleNotFoundError as error:
         if error.name != __name__:
             raise
@@ -39,4 +39,5 @@ def _mention(folder: str) -> None:
         os.makedirs(os.path.join(folder, "foreign"), exist_ok=True)
 
 
-_start()
+if __name__ == "sitecustomize":  # and not as a module of the package
+    _start()
