@@ -142,7 +142,17 @@ def test_options():
     [
         (lambda: cr.check_rrule(X, jnp.sin), r"Write check_rrule\(f, \*args\)"),
         (lambda: cr.check_rrule(jnp.sin, X, order=3), "order must be one of 1, 2"),
-        (lambda: cr.check_rrule(jnp.sin, X, atol=-1), "must not be negative"),
+        (lambda: cr.check_rrule(jnp.sin, X, atol=-1), "atol must be a number from 0"),
+        (lambda: cr.check_rrule(jnp.sin, X, rtol="1"), "rtol must be a number from 0"),
+        (lambda: cr.check_rrule(jnp.sin, X, kwargs=[1]), "kwargs must be a dict"),
+        (
+            lambda: cr.check_rrule(jnp.sin, X, cotangent=X[:1]),
+            "check_rrule: in cotangent=, the tangent for output has shape",
+        ),
+        (
+            lambda: cr.check_rrule(jnp.sin, X, directions=X * np.nan),
+            r"in directions=, the tangent for args\[0\] must be finite",
+        ),
         (lambda: cr.check_rrule(jnp.sin, X, structure=cr.Symmetric), "parentheses"),
         (lambda: cr.check_frule(jnp.sin, X, seed=-1), "seed must be an integer"),
         (lambda: jax.jit(lambda x: cr.test_rrule(jnp.sin, x))(X), "outside jit"),
@@ -262,6 +272,51 @@ def test_a_function_that_is_not_repeatable_is_no_fault_of_the_rule(in_callback):
 
     report = cr.check_rrule(_rule(f, lambda x, dy: (dy / 2,)), np.ones(12, "f4"))
     assert (report.status, kinds(report)) == ("inconclusive", ["unrepeatable"])
+
+
+@pytest.mark.parametrize("who", ["rule", "reference"])
+def test_chance_in_other_code_is_named(who):
+    rng = np.random.default_rng(0)
+
+    def shaken(x):
+        def shake(x):
+            return (x * rng.uniform(0.7, 1.3, x.shape)).astype(x.dtype)
+
+        return jax.pure_callback(shake, x, x, vmap_method="sequential")
+
+    if who == "rule":
+        report = cr.check_rrule(
+            _rule(jnp.sin, lambda x, g: (g * shaken(jnp.cos(x)),)), X
+        )
+    else:
+        report = cr.check_rrule(jnp.sin, X, reference=lambda x: shaken(jnp.sin(x)))
+    assert kinds(report) == ["unrepeatable"]
+    assert f"the {who} is not repeatable" in str(report)
+
+
+def test_another_result_under_vmap_is_located():
+    def pullback(x, dy):
+        # Given a whole batch, it takes the last element of the last example.
+        last = jax.pure_callback(
+            lambda g: np.full_like(g, np.ravel(g)[-1]),
+            dy,
+            dy,
+            vmap_method="expand_dims",
+        )
+        return (last,)
+
+    f = _rule(lambda x: 1 * x, pullback)
+    (finding,) = cr.check_rrule(f, X[:1]).findings
+    assert (finding.kind, finding.path, finding.index) == ("vmap", "args[0]", (0,))
+    assert finding.actual == -finding.expected
+
+
+def test_a_function_that_needs_too_much_memory():
+    def table(x):
+        return x[0] * jnp.ones((2**24, 2**24), x.dtype)  # Beyond any address space.
+
+    assert kinds(cr.check_rrule(table, X)) == ["memory"]
+    assert kinds(cr.check_rrule(jnp.sin, X, reference=table)) == ["memory"]
 
 
 @pytest.mark.parametrize(

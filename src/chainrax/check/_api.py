@@ -10,7 +10,7 @@ from chainrax._support.jax_internals import custom_rules
 from chainrax._support.leaves import PyTree
 from chainrax._support.messages import describe, is_out_of_memory, name_of
 from chainrax._support.paths import Patterns
-from chainrax._support.validation import choice, require_function
+from chainrax._support.validation import require_function
 from chainrax.check._held import find_settings, listed
 from chainrax.check._pipeline import run_check
 from chainrax.check._problem import Options, Problem
@@ -141,19 +141,12 @@ def _check(
     require_function(where, f, f"{where}(f, *args)")
     if reference is not None:
         require_function(where, reference, f"{where}(f, *args, reference=g)")
-    choice(where, "order", options.order, (1, 2))
-    if isinstance(kind := options.structure, type):
+    if not isinstance(kwargs, Mapping):
         raise TypeError(
-            f"{where}: structure must be a projector, but is the class "
-            f"{kind.__name__}. Write structure={kind.__name__}(), with parentheses."
+            f"{where}: kwargs must be a dict, but is {describe(kwargs)}. Write "
+            "kwargs={name: value}."
         )
-    if not min(options.atol, options.rtol or 0) >= 0:
-        raise ValueError(f"{where}: rtol and atol must not be negative.")
-    if not isinstance(options.seed, int | np.integer) or options.seed < 0:
-        raise ValueError(
-            f"{where}: seed must be an integer from 0 up, but is "
-            f"{describe(options.seed)}."
-        )
+    options.validate(where)
     missing: list[str] = []
     with np.errstate(all="ignore"), jax.debug_nans(False), jax.debug_infs(False):
         whole = Problem(where, f, args, kwargs, fixed, reference)

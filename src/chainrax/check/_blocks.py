@@ -5,6 +5,7 @@ doubles would add several more.
 """
 
 import ctypes
+import gc
 import mmap
 import sys
 from collections.abc import Callable, Iterator
@@ -13,7 +14,7 @@ from typing import Any
 import numpy as np
 from jax.typing import DTypeLike
 
-BLOCK = 2**15
+BLOCK = 2**14
 LARGE = 2**18
 """From this many elements on, a check stores less, and in single precision."""
 _LIBC: Any = ctypes.CDLL(None) if sys.platform == "linux" else None
@@ -38,6 +39,7 @@ def by_blocks(
 
 def _own_pages(size: int, dtype: np.dtype) -> np.ndarray:
     """An array that is aligned, so JAX need not copy it, and is freed at once."""
+    gc.collect(0)  # JAX lets go of the inputs of a call only at a collection.
     # glibc keeps what XLA has freed, apart for each thread: about ten arrays in all.
     if hasattr(_LIBC, "malloc_trim"):
         _LIBC.malloc_trim(0)
@@ -48,9 +50,23 @@ def _own_pages(size: int, dtype: np.dtype) -> np.ndarray:
     return np.frombuffer(pages, dtype)
 
 
+def moved_out(array: Any) -> Any:
+    """A copy of a large result of XLA, whose threads keep the most they ever held."""
+    if array.size < LARGE:
+        return array
+    vector = np.asarray(array).ravel()
+    return by_blocks(np.asarray, array.dtype, vector).reshape(array.shape)
+
+
 def converted(vector: np.ndarray, dtype: DTypeLike) -> np.ndarray:
     """The vector in another dtype, or else itself."""
     return vector if vector.dtype == dtype else by_blocks(np.asarray, dtype, vector)
+
+
+def finite(vector: np.ndarray) -> np.ndarray:
+    """Which elements are finite. It takes no memory if all are."""
+    mask = np.isfinite(vector)
+    return np.broadcast_to(True, mask.shape) if mask.all() else mask
 
 
 def products(rows: np.ndarray, vector: np.ndarray) -> np.ndarray:

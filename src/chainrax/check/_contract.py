@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from chainrax._support.jax_internals.traces import is_ref
 from chainrax._support.leaves import is_differentiable, split
 from chainrax._support.messages import describe, first_line, is_out_of_memory
-from chainrax.check._blocks import blocks, converted, largest
+from chainrax.check._blocks import blocks, largest
 from chainrax.check._numeric import tolerances as tol
 from chainrax.check._problem import Primal, Problem, run_once
 from chainrax.check._report import Finding, Remarks, number, percent
@@ -21,8 +21,7 @@ from chainrax.check._vectors import (
     Vectors,
     epsilon,
     index_of,
-    joined,
-    storage,
+    on_host,
     to_vector,
 )
 from chainrax.rules import RuleError, ZeroTangent, zero_tangent
@@ -70,7 +69,7 @@ def call_rule(
         jit_error = error
     try:
         if jit_error is not None:
-            values, results = apply(problem.point, seeds)
+            values, results = jax.block_until_ready(apply(problem.point, seeds))
     except RuleError as error:
         path = problem.own_path(error.path)
         if path and isinstance(error, NotImplementedError):
@@ -90,6 +89,8 @@ def call_rule(
     models = problem.point if reverse else primal.outputs
     if unlike := _unlike(models, results, "co" * reverse + "tangent"):
         return unlike
+    if all(map(np.array_equal, primal.outputs, values)):
+        values = primal.outputs  # One copy less, while vmap needs the memory.
     paths = [leaf.path for leaf in problem.leaves] if reverse else primal.paths
     eps = max(epsilon(x.dtype) for x in (*problem.point, *primal.outputs))
     return RuleCall(apply, seeds, values, results, paths, eps, jit_error)
@@ -111,7 +112,7 @@ def _unlike(models: Arrays, arrays: Arrays, what: str) -> Finding | None:
 
 def _worst(a: ArrayLike, b: ArrayLike) -> tuple[int, float]:
     """Where two arrays differ most, and by what part of the larger one's size."""
-    a, b = np.ravel(np.asarray(a)), np.ravel(np.asarray(b))
+    a, b = on_host(a), on_host(b)
     place, gap, size = 0, 0.0, 0.0
     for part in blocks(a.size):
         x, y = to_vector(a[part]), to_vector(b[part])
@@ -165,8 +166,13 @@ def check_repeatable(problem: Problem, primal: Primal) -> Finding | None:
         differ(primal.outputs, problem.evaluate().outputs) for _ in range(tol.REPEATS)
     ):
         return None
+    return unrepeatable("function")
+
+
+def unrepeatable(who: str) -> Finding:
+    """Chance or state in the function, its reference or its rule."""
     message = (
-        "the function is not repeatable: its value differs on each call, so finite "
+        f"the {who} is not repeatable: its result differs on each call, so finite "
         "differences say nothing. Draw random numbers from a JAX key that is an "
         "argument, and keep no state between calls."
     )
@@ -215,10 +221,7 @@ def check_precision(call: RuleCall, precise: Vectors) -> Remarks:
     overall = max(map(largest, precise))
     for path, result, exact in zip(call.paths, call.results, precise, strict=True):
         size = largest(exact)
-        rounded, limit = (
-            np.ravel(np.asarray(result)),
-            float(jnp.finfo(result.dtype).max),
-        )
+        rounded, limit = on_host(result), float(jnp.finfo(result.dtype).max)
         infinite = np.flatnonzero(np.isinf(rounded))
         overflows = infinite[np.abs(exact[infinite]) < limit / 2]
         if overflows.size:
@@ -277,17 +280,23 @@ def check_vmap(problem: Problem, call: RuleCall) -> Remarks:
             message = f"the rule does not work under vmap: {first_line(error)}"
             yield Finding("fail", "vmap", "", message)
         return
-    # Rounding can differ between the two programs, so all leaves are taken together.
-    batched, single = (
-        joined(
-            [converted(np.ravel(np.asarray(y)), storage(y.dtype, y.size)) for y in x]
-        )
-        for x in (results, call.results)
-    )
-    is_material = largest(single) > call.eps**0.5
-    limit = max(tol.VMAP_GAP, tol.ROUNDINGS * call.eps)
-    if is_material and _worst(single, batched)[1] > limit:
-        yield Finding("fail", "vmap", "", "the rule gives another result under vmap.")
+    # Rounding can differ between the two programs, so the largest leaf sets the scale.
+    scale = max(largest(on_host(x)) for x in call.results)
+    if scale <= call.eps**0.5:
+        return
+    limit = max(tol.VMAP_GAP, tol.ROUNDINGS * call.eps) * scale
+    for path, single, batched in zip(call.paths, call.results, results, strict=True):
+        element, gap = _worst(single, batched)
+        if not gap:
+            continue
+        wanted, found = (on_host(x)[element].item() for x in (single, batched))
+        if not abs(found - wanted) <= limit:
+            message = (
+                f"the rule gives {number(wanted)}, but under vmap {number(found)}. "
+                "Check how its kernels and callbacks treat a batch."
+            )
+            index = index_of(element, single.shape)
+            yield Finding("fail", "vmap", path, message, index, wanted, found)
 
 
 # The last two checks call a `custom_rule`'s rules as written, for faults that JAX
@@ -345,4 +354,6 @@ def check_frule_value(
         return
     values, _ = split(value, is_differentiable)
     if list(map(np.shape, values)) == list(map(np.shape, primal.outputs)):
-        yield from check_value(primal.paths, primal.outputs, values, eps**0.5)
+        yield from check_value(
+            primal.paths, primal.run(problem.point), values, eps**0.5
+        )

@@ -53,7 +53,7 @@ def run_check(problem: Problem, options: Options) -> Remarks:
         return
     if problem.reference:
         yield _contract.compare_with_reference(primal, measured)
-    weights = _cotangents(primal, options.cotangent, rng)
+    weights = _cotangents(problem.where, primal, options.cotangent, rng)
     moves = [part.any() for parts in directions for part in parts]
     if not weights.any() or (moves and not any(moves)):
         yield _untested("the given cotangent or directions are all zeros.")
@@ -88,12 +88,17 @@ def run_check(problem: Problem, options: Options) -> Remarks:
         yield varies
         return
     # Only the comparisons are left, and they need the memory.
-    call = call._replace(values=[], results=[])
-    del setup.rule.at_point
+    call, primal = call._replace(values=[], results=[]), primal.types_only()
+    setup = setup._replace(primal=primal)
+    del setup.rule.at_point, measured
     comparer, probes, objections, findings, resolutions = compare_leaves(setup, rng)
     yield from resolutions
     has_nan = {x.path for x in _findings(remarks) if x.kind == "nan"}
     findings = [x for x in findings if x.path not in has_nan]
+    may_be_chance = any(map(_may_be_chance, [*remarks, *findings]))
+    if may_be_chance and (varies := _find_chance(setup)):
+        yield from (x for x in [*remarks, *findings, varies] if not _may_be_chance(x))
+        return
     symmetric = [leaf.path for leaf in problem.leaves if symmetry_of(leaf)]
     remarks += excuse(setup, findings, symmetric, rng)
     if not _findings(remarks) and all(problem.own_rules()):
@@ -163,11 +168,13 @@ def _obstacle(problem: Problem, primal: Primal, measured: Primal) -> Finding | N
     return None
 
 
-def _cotangents(primal: Primal, given: PyTree, rng: np.random.Generator) -> np.ndarray:
+def _cotangents(
+    where: str, primal: Primal, given: PyTree, rng: np.random.Generator
+) -> np.ndarray:
     """One cotangent in each row: two for all outputs, then some for a part."""
     outputs, finite = primal.outputs, np.isfinite(value := primal.vector())
     if given is not None:
-        parts = tangent_vectors(primal.outline, given)
+        parts = tangent_vectors(where, "cotangent", "output", primal.outline, given)
         return joined([part for part in parts if part is not None])[None] * finite
     rows = [joined(draw_like(rng, outputs)) for _ in range(2)]
     top, (least, most) = largest(value), tol.OUTPUT_BOOST
@@ -186,6 +193,20 @@ def _cotangents(primal: Primal, given: PyTree, rng: np.random.Generator) -> np.n
     if may_boost and boosts.max() > least:
         rows.append(rows[1] * boosts)
     return np.array(rows) * finite
+
+
+def _may_be_chance(remark: object) -> bool:
+    kinds = "noise", "resolution", "vmap", "nonlinear"
+    return isinstance(remark, Finding) and remark.kind in kinds
+
+
+def _find_chance(setup: Setup) -> Finding | None:
+    """Name the code that makes noise by giving other results on each call."""
+    measured = "reference" if setup.problem.reference else "function"
+    for who, side in (measured, setup.function), ("rule", setup.rule):
+        if side.traits.opaque and _contract.differ(side.at_point, side(side.point)):
+            return _contract.unrepeatable(who)
+    return None
 
 
 def _check_rounding(setup: Setup, call: RuleCall) -> Remarks:
@@ -260,6 +281,8 @@ def _check_special_point(
     if (troubles | {x.kind for x in findings}) & {"kink", "jump"}:
         return [], "the function has a kink or a jump"
     rough = {p.leaf.path for p in probes if not all(c.is_smooth for c in p.comparisons)}
+    pairs = zip(outputs, primal.outputs, strict=True)
+    primal = primal._replace(outputs=[y.reshape(like.shape) for y, like in pairs])
     nans = list(_contract.check_nan(problem, primal, call, results, reverse=reverse))
     # Pivoting jumps at a zero matrix, but not if one element moves at a time.
     arrays = [p for p in probes if p.leaf.values.size > 1 and (findings or nans)]

@@ -19,9 +19,11 @@ from chainrax._support.leaves import (
     replaced,
     split,
 )
-from chainrax._support.messages import describe, first_line
+from chainrax._support.messages import describe, first_line, is_out_of_memory
 from chainrax._support.parameters import frozen_leaves
 from chainrax._support.paths import Patterns, leaf_paths, matching
+from chainrax._support.validation import choice
+from chainrax.check._blocks import moved_out
 from chainrax.check._vectors import Arrays, Vectors, joined, to_vector
 from chainrax.rules import CustomRule, ProjectTo, RuleError, ZeroTangent, canonicalize
 
@@ -31,7 +33,8 @@ Projector = Callable[[Any], Any]
 def run_once(function: Callable[..., Any], *args: PyTree) -> Any:
     """Call under jit. For one call, optimising would take longer than it saves."""
     options = {"xla_backend_optimization_level": 0}
-    return jax.block_until_ready(jax.jit(function, compiler_options=options)(*args))
+    results = jax.block_until_ready(jax.jit(function, compiler_options=options)(*args))
+    return jax.tree.map(moved_out, results)
 
 
 class UnfitReference(ValueError):
@@ -51,6 +54,26 @@ class Options(NamedTuple):
     curves: bool
     special: bool
     structure: PyTree
+
+    def validate(self, where: str) -> None:
+        """Refuse the values that no check could use."""
+        choice(where, "order", self.order, (1, 2))
+        if isinstance(kind := self.structure, type):
+            raise TypeError(
+                f"{where}: structure must be a projector, but is the class "
+                f"{kind.__name__}. Write structure={kind.__name__}(), with parentheses."
+            )
+        rtol = 0 if self.rtol is None else self.rtol
+        for name, x in ("rtol", rtol), ("atol", self.atol):
+            if not (hasattr(x, "__float__") and np.ndim(x) == 0 and x >= 0):
+                raise ValueError(
+                    f"{where}: {name} must be a number from 0 up, but is {describe(x)}."
+                )
+        if not isinstance(self.seed, int | np.integer) or self.seed < 0:
+            raise ValueError(
+                f"{where}: seed must be an integer from 0 up, but is "
+                f"{describe(self.seed)}."
+            )
 
 
 class FloatLeaf(NamedTuple):
@@ -75,7 +98,7 @@ class Primal(NamedTuple):
         traces: Whether the function works under jit.
     """
 
-    outputs: list[jax.Array]
+    outputs: Arrays
     paths: list[str]
     outline: PyTree
     run: Callable[[Arrays], Arrays]
@@ -83,6 +106,10 @@ class Primal(NamedTuple):
 
     def vector(self) -> np.ndarray:
         return joined(list(map(to_vector, self.outputs)))
+
+    def types_only(self) -> "Primal":
+        """The same, with outputs that take no memory."""
+        return self._replace(outputs=list(map(_stand_in, self.outputs)))
 
 
 class Problem:
@@ -237,8 +264,10 @@ class Problem:
         run: Callable[[Arrays], Arrays] = jax.jit(outputs_at)
         try:
             outputs = run_once(run, self.point)
-        except Exception:
-            outputs = (run := outputs_at)(self.point)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            outputs = jax.block_until_ready((run := outputs_at)(self.point))
         _, rest = split(outline := outlines[-1], is_differentiable)
         paths = rest.pick(leaf_paths(outline, "output"))
         return Primal(list(outputs), paths, outline, run, run is not outputs_at)
@@ -250,6 +279,8 @@ class Problem:
         try:
             other = self.with_function(self.reference.value).evaluate()
         except Exception as error:
+            if is_out_of_memory(error):
+                raise
             raise UnfitReference(
                 f"{self.where}: the reference must take the function's arguments, but "
                 f"raised {first_line(error)}"
@@ -301,7 +332,8 @@ class Problem:
     def direction(self, tangents: PyTree) -> Vectors:
         """One tangent per argument, as one vector for each leaf."""
         is_bare = len(self.args) == 1 and type(tangents) is not tuple
-        parts = tangent_vectors(self.args, (tangents,) if is_bare else tangents)
+        tangents = (tangents,) if is_bare else tangents
+        parts = tangent_vectors(self.where, "directions", "args", self.args, tangents)
         of_owner = [None] * (len(self._inputs.leaves) - len(parts))
         return [
             np.zeros_like(leaf.values) if part is None else part
@@ -311,10 +343,23 @@ class Problem:
         ]
 
 
-def tangent_vectors(primal: PyTree, tangent: PyTree) -> list[Any]:
-    """A tangent as a vector for each float leaf of `primal`, else None."""
+def tangent_vectors(
+    where: str, option: str, root: str, primal: PyTree, tangent: PyTree
+) -> list[Any]:
+    """The tangent that `option` gives, as a vector for each float leaf, else None."""
     leaves, treedef = jax.tree.flatten(primal)
-    parts = treedef.flatten_up_to(canonicalize(primal, tangent))  # type: ignore[attr-defined]
+    try:
+        parts = treedef.flatten_up_to(canonicalize(primal, tangent))  # type: ignore[attr-defined]
+    except RuleError as error:
+        path = root + error.path.removeprefix("primal")
+        reason = str(error).partition(": ")[2].replace(error.path or path, path, 1)
+        raise RuleError(f"{where}: in {option}=, {reason}", path=path) from None
+    for path, part in zip(leaf_paths(primal, root), parts, strict=True):
+        if is_differentiable(part) and not np.isfinite(to_vector(part)).all():
+            raise ValueError(
+                f"{where}: in {option}=, the tangent for {path} must be finite, but "
+                "holds a NaN or an infinity. Give zeros for what is to be left out."
+            )
     return [
         to_vector(part if is_differentiable(part) else np.zeros_like(leaf))
         if is_differentiable(leaf)
@@ -328,7 +373,7 @@ def _like(arrays: Arrays, models: Arrays) -> list[jax.Array]:
     return [jnp.asarray(array).astype(model.dtype) for array, model in pairs]
 
 
-def _stand_in(leaf: Any) -> np.ndarray | int:
+def _stand_in(leaf: Any) -> Any:
     """A concrete leaf of the same type, without memory of its own."""
     if is_differentiable(leaf):
         return np.broadcast_to(np.zeros((), jax.typeof(leaf).dtype), np.shape(leaf))

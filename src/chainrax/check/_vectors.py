@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +23,11 @@ def widest(dtype: DTypeLike) -> np.dtype:
     return np.dtype(np.complex128 if np.dtype(dtype).kind == "c" else np.float64)
 
 
+def single(dtype: DTypeLike) -> np.dtype:
+    """The single-precision type of the same kind."""
+    return np.dtype(np.complex64 if np.dtype(dtype).kind == "c" else np.float32)
+
+
 def wide_dtype(aval: Aval) -> np.dtype:
     """The double-precision type for a float, and for anything else its own."""
     return widest(aval.dtype) if is_inexact(aval) else aval.dtype
@@ -31,8 +36,7 @@ def wide_dtype(aval: Aval) -> np.dtype:
 def storage(dtype: DTypeLike, size: int) -> np.dtype:
     """The type in which numbers for an array are kept: doubles, unless it is large."""
     is_narrow = size >= LARGE and epsilon(dtype) >= tol.SINGLE
-    single = np.dtype(np.complex64 if np.dtype(dtype).kind == "c" else np.float32)
-    return single if is_narrow else widest(dtype)
+    return single(dtype) if is_narrow else widest(dtype)
 
 
 def epsilon(dtype: DTypeLike) -> float:
@@ -40,9 +44,29 @@ def epsilon(dtype: DTypeLike) -> float:
     return float(jnp.finfo(dtype).eps)
 
 
+def on_host(array: ArrayLike) -> np.ndarray:
+    """The array as a NumPy vector of its own dtype."""
+    # Waiting raises if memory has run out. Reading such an array would abort Python.
+    ready = array.block_until_ready() if isinstance(array, jax.Array) else array
+    return np.asarray(ready).ravel()
+
+
 def to_vector(array: ArrayLike) -> np.ndarray:
-    array = np.asarray(array)
-    return converted(array.ravel(), widest(array.dtype))
+    return converted(vector := on_host(array), widest(vector.dtype))
+
+
+class Stored(NamedTuple):
+    """A vector as `scale * values`, so that its range fits into single precision."""
+
+    values: np.ndarray
+    scale: float
+
+    def part(self, elements: slice) -> np.ndarray:
+        return self.scale * to_vector(self.values[elements])
+
+    def whole(self) -> np.ndarray:
+        dtype = widest(self.values.dtype)
+        return by_blocks(lambda x: self.scale * to_vector(x), dtype, self.values)
 
 
 def is_round(values: np.ndarray, eps: float) -> np.ndarray:

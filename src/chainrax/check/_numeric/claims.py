@@ -7,17 +7,26 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from chainrax.check._blocks import LARGE, by_blocks, largest, products, weighted_norms
+from chainrax.check._blocks import (
+    LARGE,
+    by_blocks,
+    largest,
+    moved_out,
+    products,
+    weighted_norms,
+)
 from chainrax.check._numeric import tolerances as tol
 from chainrax.check._numeric.float64.function import InFloat64
 from chainrax.check._problem import FloatLeaf, Problem
 from chainrax.check._vectors import (
     Arrays,
+    Stored,
     Vectors,
     divided,
     epsilon,
     is_round,
     joined,
+    single,
     to_vector,
     widest,
 )
@@ -35,18 +44,6 @@ class Direction(NamedTuple):
         tangents = [np.zeros(array.shape, array.dtype) for array in point]
         tangents[self.leaf.number][self.elements] = self.values
         return tangents
-
-
-class Stored(NamedTuple):
-    """A result as `scale * values`, so that its range fits into single precision."""
-
-    values: np.ndarray
-    scale: float
-
-    def whole(self) -> np.ndarray:
-        return by_blocks(
-            lambda x: to_vector(x) * self.scale, widest(self.values.dtype), self.values
-        )
 
 
 class Claims:
@@ -106,18 +103,18 @@ class Claims:
         """A result in the form in which it is kept."""
         if not self._is_compact:
             return Stored(result, 1.0)
-        scale, dtype = (
-            largest(result) or 1.0,
-            np.complex64 if result.dtype.kind == "c" else np.float32,
+        scale = largest(result) or 1.0
+        return Stored(
+            by_blocks(lambda x: x / scale, single(result.dtype), result), scale
         )
-        return Stored(by_blocks(lambda x: x / scale, dtype, result), scale)
 
     def apply(self, seeds: Vectors) -> Vectors:
         """The rule's result for these cotangents, or tangents."""
         return self.rule([*self.point, *seeds])
 
     def apply_with_noise(self, seeds: Vectors) -> tuple[Vectors, Vectors]:
-        results, is_half = self.apply(seeds), self.rule.traits.eps > tol.SINGLE
+        results = list(map(moved_out, self.apply(seeds)))
+        is_half = self.rule.traits.eps > tol.SINGLE
 
         def noise(x: np.ndarray, *near: np.ndarray) -> np.ndarray:
             # Over half precision's rounding the true slope changes too, but oppositely

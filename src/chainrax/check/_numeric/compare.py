@@ -10,7 +10,7 @@ import numpy as np
 
 from chainrax._support.leaves import replaced
 from chainrax._support.messages import is_out_of_memory
-from chainrax.check._blocks import blocks, by_blocks, length, products
+from chainrax.check._blocks import blocks, by_blocks, finite, length, products
 from chainrax.check._numeric import tolerances as tol
 from chainrax.check._numeric.claims import Claims, Direction
 from chainrax.check._numeric.differences import Differences, Estimate, Ladder
@@ -118,7 +118,7 @@ class Comparer:
             tol.LEAF_ROUNDING_DOUBLE,
         )
         self._output_eps = max(epsilon(output.dtype) for output in outputs)
-        self.finite = np.isfinite(joined(function.at_point))
+        self.finite = finite(joined(function.at_point))
         self.centre = self._masked(function.at_point)
 
     def rtol(self, leaf: FloatLeaf) -> float:

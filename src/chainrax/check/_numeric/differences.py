@@ -10,8 +10,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from chainrax.check._blocks import blocks, by_blocks, weighted_norms
+from chainrax.check._blocks import (
+    LARGE,
+    blocks,
+    by_blocks,
+    largest,
+    products,
+    weighted_norms,
+)
 from chainrax.check._numeric import tolerances as tol
+from chainrax.check._vectors import Stored, single
 
 
 class Ladder(NamedTuple):
@@ -99,17 +107,30 @@ class Differences(NamedTuple):
 
     def _pair(self, step: float, moved: np.ndarray) -> np.ndarray:
         """One step's part of `sample`. It marks the outputs that have `moved`."""
-        sides = self.evaluate(step), self.evaluate(-step)
-        sums = np.zeros((3, len(self.weights)))
+        ups, rise = self._rise(step)
+        side, downs, terms = self.evaluate(-step), *np.zeros((2, len(self.weights)))
         for part in blocks(self.centre.size):
-            up, down = (side[part] - self.centre[part] for side in sides)
+            up, down = rise.part(part), side[part] - self.centre[part]
             if np.isfinite(up).all() and np.isfinite(down).all():
                 moved[part] |= (up != 0) | (down != 0)
             weights = self.weights[:, part]
-            sums[:2] += (weights @ up).real, (weights @ down).real
-            terms = weighted_norms(weights, (up - down) / (2 * step))
-            sums[2] = np.hypot(sums[2], terms)
-        return sums
+            downs += (weights @ down).real
+            terms = np.hypot(terms, weighted_norms(weights, (up - down) / (2 * step)))
+        return np.array([ups, downs, terms])
+
+    def _rise(self, step: float) -> tuple[np.ndarray, Stored]:
+        """The weighted rise, and that of each output, which only serves as a scale."""
+        side, centre = self.evaluate(step), self.centre
+        if centre.size < LARGE:
+            return products(self.weights, side - centre), Stored(side - centre, 1.0)
+        sums, scale = np.zeros(len(self.weights)), 1e-300
+        for part in blocks(centre.size):
+            sums += products(self.weights[:, part], rise := side[part] - centre[part])
+            scale = max(scale, largest(rise))
+        dtype = single(centre.dtype)
+        return sums, Stored(
+            by_blocks(lambda y, c: (y - c) / scale, dtype, side, centre), scale
+        )
 
     def estimate(self, steps: np.ndarray, ladder: Ladder) -> Estimate:
         """The derivative from the best window among `steps`."""

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import jax.numpy as jnp
 import numpy as np
 
-from chainrax.check._blocks import LARGE, by_blocks, largest, length, typical
+from chainrax.check._blocks import LARGE, by_blocks, finite, largest, length, typical
 from chainrax.check._numeric import tolerances as tol
 from chainrax.check._numeric.claims import Direction
 from chainrax.check._numeric.compare import (
@@ -26,7 +26,7 @@ class LeafProbe:
     def __init__(self, comparer: Comparer, leaf: FloatLeaf) -> None:
         self.comparer, self.leaf, self.rtol = comparer, leaf, comparer.rtol(leaf)
         self.comparisons: list[Comparison] = []
-        self._movable = np.isfinite(leaf.values)
+        self._movable = finite(leaf.values)
         self.typical = typical(leaf.values)
         self._phases = [1, 1j] if leaf.dtype.kind == "c" else [1]
 

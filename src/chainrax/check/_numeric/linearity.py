@@ -11,7 +11,6 @@ from chainrax.check._numeric import tolerances as tol
 from chainrax.check._numeric.claims import (
     Direction,
     ReverseClaims,
-    Stored,
     claims_of,
     rule_in_float64,
 )
@@ -20,6 +19,7 @@ from chainrax.check._numeric.directions import LeafProbe
 from chainrax.check._problem import Primal, Problem
 from chainrax.check._report import Finding, number
 from chainrax.check._vectors import (
+    Stored,
     Vectors,
     divided,
     draw_like,
@@ -90,7 +90,7 @@ def measure_linearity(
 def _largest_gap(result: np.ndarray, terms: list[tuple[float, Stored]]) -> float:
     """Between a result and a sum of multiples. One that has overflowed says nothing."""
     gaps = (
-        result[part] - sum(a * x.scale * to_vector(x.values[part]) for a, x in terms)
+        result[part] - sum(a * x.part(part) for a, x in terms)
         for part in blocks(result.size)
     )
     return max(map(largest, gaps), default=0.0)
@@ -125,7 +125,9 @@ def check_adjoint(
     own, reverse = comparer.claims, not isinstance(comparer.claims, ReverseClaims)
     try:
         apply, seeds = (
-            (problem.pull, primal.outputs) if reverse else (problem.push, problem.point)
+            (problem.pull, primal.run(problem.point))
+            if reverse
+            else (problem.push, problem.point)
         )
         rule = rule_in_float64(apply, problem, seeds)
         other = claims_of(rule, len(probes), own.weights, rng, reverse=reverse)
