@@ -67,6 +67,26 @@ def test_bad_options(options, error, text):
         cr.explain(jnp.multiply, 1.0, 2, **options)
 
 
+def test_the_rate_of_a_dropout_in_equinox_is_a_setting():
+    def loss(model):
+        scale, dropout = model
+        return dropout(scale, key=jax.random.key(0)).sum()
+
+    report = cr.explain(loss, (jnp.ones(4), eqx.nn.Dropout(0.1)))
+    assert not report.findings
+    assert "as settings: args[0][1].p" in report.notes[0]
+
+
+def test_a_loss_scale_that_overflows_float16_is_named():
+    weights = jnp.array([5.0, 5, 5, -9])
+
+    def loss(bias):
+        return 1e4 * (weights * (jnp.zeros(4, bias.dtype) + bias).astype("f4")).sum()
+
+    message = cr.explain(loss, jnp.ones(1, jnp.float16)).findings[0].message
+    assert "Their product overflows float16" in message
+
+
 WIDTH, DEPTH = 8, 4
 TOKENS = jnp.array([3, 1, 4, 1, 5, 2])
 

@@ -30,6 +30,14 @@ def test_there_is_one_cause(f, cause):
     assert cause in message
 
 
+def test_a_cut_that_the_gradient_would_go_around_is_not_blamed():
+    x = jnp.array([1.0, 2.0])
+    (message,) = messages(lambda x: 2 * lax.stop_gradient(jax.nn.log_softmax(x)), x)
+    assert "cut on purpose" in message
+    assert "softmax" not in message
+    assert "The same happens" not in message
+
+
 def test_an_unused_leaf_is_not_put_down_to_a_stop_gradient_elsewhere():
     x = jnp.array([1.0, 2.0])
     assert messages(lambda w, unused: jax.nn.log_softmax(w)[0], x, x) == [

@@ -67,11 +67,14 @@ class Subject:
 
         # Python may read the data, or a model's rate of dropout. So fewer and fewer
         # leaves are traced until it works.
-        fields = _python_fields(args)
+        fields, everything = _python_fields(args), moving
+        roles = zip(paths, parameter_keys(tuple(args)), strict=True)
+        settings = frozenset(path for path, keys in roles if keys is None)
+        moving = [path for path in moving if path not in fields & settings] or moving
         fewer = [path for path in moving if path not in fields]
         attempts = itertools.product([moving, fewer or moving], [data, []])
         distinct = [attempt for attempt, _ in itertools.groupby(attempts)]
-        jaxpr, obstacle, everything = None, "", moving
+        jaxpr, obstacle = None, ""
         for moving, data in distinct:
             try:
                 jaxpr = traced(moving, data)
@@ -88,8 +91,6 @@ class Subject:
             notes.append(f"These Python floats were held fixed, as settings: {held}.")
         if obstacle:
             notes.append(f"No line is named: the function {obstacle}.")
-        roles = zip(paths, parameter_keys(tuple(args)), strict=True)
-        settings = frozenset(path for path, keys in roles if keys is None)
         flat = function_of(set(moving))
         return cls(flat, arrays(moving), jaxpr, arrays(data), settings, tuple(notes))
 

@@ -75,6 +75,8 @@ def _size(call: Segment) -> float:
 
 
 def _is_near(before: np.ndarray, after: np.ndarray) -> bool:
+    if not np.isfinite(after).all():
+        return False
     change = after.astype(np.complex128) - before.astype(np.complex128)
     return norm(change) < _SETTLED * norm(after)
 

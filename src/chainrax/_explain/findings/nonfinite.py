@@ -51,8 +51,12 @@ def _infinity(tape: Tape, nan: Source) -> Source | None:
     if not nan.maker or not any(np.isinf(n.floats).any() for n in nan.maker.inputs):
         return None
     source = first_source(tape, nan.as_elements(), is_not_finite)
-    is_earlier = source and source.maker is not nan.maker
-    return source if is_earlier else None
+    if source and source.maker is not nan.maker:
+        return source
+    # A sum may overflow by itself too, which hides the infinities among its terms.
+    terms = [n for n in nan.maker.inputs if n.floats.shape != nan.node.floats.shape]
+    masks = {n: mask for n in terms if (mask := np.isinf(n.floats)).any()}
+    return first_source(tape, masks, is_not_finite)
 
 
 def remarks(
@@ -170,6 +174,8 @@ def _numbers(source: Source) -> str:
             " Their product is NaN, so masking the result does not help. Change what "
             "goes into the operation, with an epsilon or a jnp.where."
         )
+    elif np.isfinite(slope) and np.isfinite(cotangent):
+        text += f" Their product overflows {output.value.dtype}. Scale the loss down."
     return text
 
 

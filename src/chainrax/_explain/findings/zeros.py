@@ -35,7 +35,7 @@ def remarks(
     """Dead relus, and what stops the gradient on its way to each `dead` leaf."""
     explained: set[str] = set()
     if tape:
-        used = _used(tape)
+        used = _sources(tape, tape.results)
         for (_, reason), cause in _causes(tape, dead, used).items():
             explained.update(cause.paths)
             if reason != _SPOILT:
@@ -76,14 +76,14 @@ def _causes(
             callers[node].append(call)
     for leaf in tape.arguments:
         if leaf.path and leaf.path in dead:
-            for call, starved in _blockers(leaf, callers, used):
+            for call, starved in _blockers(tape, leaf, callers, used):
                 cause_of(call, starved).paths[leaf.path] = None
     return found
 
 
-def _used(tape: Tape) -> set[Node]:
-    """The values on which the function's value depends."""
-    used = set(tape.results)
+def _sources(tape: Tape, nodes: Collection[Node]) -> set[Node]:
+    """These values, and all on which they depend."""
+    used = set(nodes)
     for operation in reversed(tape.operations):
         if not used.isdisjoint(operation.outputs):
             used.update(operation.inputs)
@@ -91,17 +91,17 @@ def _used(tape: Tape) -> set[Node]:
 
 
 def _blockers(
-    leaf: Node, callers: dict[Node, list[Segment]], used: set[Node]
+    tape: Tape, leaf: Node, callers: dict[Node, list[Segment]], used: set[Node]
 ) -> Iterator[tuple[Segment, Node]]:
     """From `leaf` onwards, the first calls that get a cotangent, with their inputs."""
-    waiting, seen = collections.deque([leaf]), {leaf}
+    waiting, seen, cuts = collections.deque([leaf]), {leaf}, []
     while waiting:
         node = waiting.popleft()
         for call in callers[node]:
             index = call.inputs.index(node)
             if call.place.name == "stop_gradient":
                 if leaf.cotangent is None and call.outputs[0] in used:
-                    yield call, node
+                    cuts.append(call)
             elif call.place.name != TAP and _gets_cotangent(call):
                 if _gives_zeros(call, index):
                     yield call, node
@@ -110,6 +110,9 @@ def _blockers(
                 onward = [outputs[index]] if call.place.name == TAP else outputs
                 waiting += [output for output in onward if output not in seen]
                 seen.update(onward)
+    # The gradient would go around a cut that rejoins its path, as softmax's own does.
+    rejoining = _sources(tape, seen & used) if len(cuts) > 1 else ()
+    yield from ((x, x.inputs[0]) for x in cuts if x.outputs[0] not in rejoining)
 
 
 def _gets_cotangent(call: Segment) -> bool:
