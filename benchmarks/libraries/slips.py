@@ -1,12 +1,11 @@
 """Making every hand-written derivative 2% too large, below the audit's sight."""
 
 import contextlib
-import copy
 from unittest import mock
 
 import jax
 import jax.numpy as jnp
-from jax.interpreters import ad
+from jax._src.interpreters import ad  # for the table of linearizations
 
 SLIP = 1.02
 
@@ -27,6 +26,12 @@ def _with_slipped_tangent(jvp):
     return slipped
 
 
+def _changed(rule, **attributes):
+    copy = object.__new__(type(rule))
+    vars(copy).update(vars(rule), **attributes)
+    return copy
+
+
 @contextlib.contextmanager
 def planted(primitives):
     """In each `custom_jvp` and `custom_vjp`, and in the named primitives."""
@@ -35,13 +40,11 @@ def planted(primitives):
     def with_jvp(rule, *args, **kwargs):
         if getattr(rule.jvp, "__module__", "").startswith("chainrax"):
             return call_jvp(rule, *args, **kwargs)
-        slipped = copy.copy(rule)
-        slipped.jvp = _with_slipped_tangent(rule.jvp)
+        slipped = _changed(rule, jvp=_with_slipped_tangent(rule.jvp))
         return call_jvp(slipped, *args, **kwargs)
 
     def with_vjp(rule, *args, **kwargs):
-        slipped = copy.copy(rule)
-        slipped.bwd = lambda *args: _scaled(rule.bwd(*args))
+        slipped = _changed(rule, bwd=lambda *args: _scaled(rule.bwd(*args)))
         return call_vjp(slipped, *args, **kwargs)
 
     rules = {
