@@ -14,6 +14,7 @@ from examples import digits
 
 ROOT = Path(__file__).parents[1]
 OPTIMISED = ("spatial_transformer.py", "registration.py")
+AS_FOR_USERS, HASTY = {"XLA_FLAGS": ""}, {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
 
 
 def start(script, *arguments):
@@ -24,10 +25,8 @@ def start(script, *arguments):
         stderr=subprocess.STDOUT,
         text=True,
         env=os.environ
-        | {
-            "JAX_PLATFORMS": "cpu",
-            "JAX_DISABLE_MOST_OPTIMIZATIONS": str(int(script not in OPTIMISED)),
-        },
+        | {"JAX_PLATFORMS": "cpu"}
+        | (AS_FOR_USERS if script in OPTIMISED else HASTY),
     )
 
 

@@ -390,8 +390,16 @@ def test_code_that_cannot_call_back_shares_no_trace_with_code_that_does():
 
 
 @slow
-@pytest.mark.parametrize(("slope", "status"), [(2.0, "pass"), (2.02, "fail")])
-def test_equinoxs_checkpointed_loop_with_a_buffer(slope, status):
+@pytest.mark.parametrize(
+    ("slope", "start", "statuses"),
+    [
+        (2.0, jnp.zeros_like, ["pass", "pass"]),
+        (2.02, jnp.zeros_like, ["inconclusive", "fail"]),
+        # The loop gives a gradient to entries that it has overwritten.
+        (2.0, jnp.copy, ["fail", "pass"]),
+    ],
+)
+def test_equinoxs_checkpointed_loop_with_a_buffer(slope, start, statuses):
     rule = square_rule(lambda x: slope * x)
 
     def step(state):
@@ -402,13 +410,14 @@ def test_equinoxs_checkpointed_loop_with_a_buffer(slope, status):
         return eqx.internal.while_loop(
             lambda state: state[0] < 2,
             step,
-            (0, x, jnp.stack([x, x])),
+            (0, x, start(jnp.stack([x, x]))),
             max_steps=3,
             buffers=lambda state: state[2],
             kind="checkpointed",
         )[2].sum()
 
-    assert verdicts(cr.audit(jax.jit(jax.grad(loss)), X)) == {"square": status}
+    found = verdicts(cr.audit(jax.jit(jax.grad(loss)), X))
+    assert [found["_checkpointed_while_loop"], found["square"]] == statuses
 
 
 def test_a_plainly_wrong_rule_does_not_make_the_function_run_again():
@@ -424,7 +433,7 @@ def masked(tangent_of_mask):
         lambda x, mask: (x * mask, (x, mask)),
         lambda saved, dy: (dy * saved[1], tangent_of_mask(saved[0] * dy)),
     )
-    return lambda x, mask=X: rule(x, mask).sum()
+    return lambda x, mask=2 * X: rule(x, mask).sum()
 
 
 @pytest.mark.parametrize(

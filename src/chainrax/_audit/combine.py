@@ -47,9 +47,7 @@ class Judge:
     def rules(self) -> list[RuleReport]:
         """Those that were checked alone, and then those of primitives and the like."""
         operations = (x for survey in self._surveys for x in survey.verdicts)
-        others = {
-            x.owner: None for x in operations if x.owner and x.role is Role.CHECKED
-        }
+        others = {x.owner: None for x in operations if x.owner and x.is_judged}
         reports = [self._of_rule(owner) for owner in self._alone]
         primitives = (self._of_primitive(x) for x in others if x not in self._alone)
         return reports + [report for report in primitives if report is not None]
@@ -74,11 +72,12 @@ class Judge:
                 return "meant"
         return "own"
 
-    def _own_faults(self, owner: Definition) -> list[Finding]:
+    def _faults(self, owner: Definition) -> list[Fault]:
         faults = (x for survey in self._surveys for x in survey.faults.values())
-        own = [
-            x for x in faults if x.operation.owner == owner and self._blame(x) == "own"
-        ]
+        return [fault for fault in faults if fault.operation.owner == owner]
+
+    def _own_faults(self, owner: Definition) -> list[Finding]:
+        own = [fault for fault in self._faults(owner) if self._blame(fault) == "own"]
         return [_finding(fault) for fault in own[:3]]
 
     def _of_rule(self, owner: Definition) -> RuleReport:
@@ -121,7 +120,9 @@ class Judge:
         verdicts, findings = self._verdicts(owner), self._own_faults(owner)
         if verdicts == {Verdict.SILENT}:
             return None
-        if not findings and (
+        if not findings and "rule" in map(self._blame, self._faults(owner)):
+            findings = [_rests_on("a rule inside it")]
+        elif not findings and (
             Verdict.DOUBT in verdicts or max(verdicts) < Verdict.RIGHT
         ):
             message = (
@@ -146,11 +147,10 @@ class Judge:
         own, derived = list(survey.findings), []
         for fault in survey.faults.values():
             operation, blame = fault.operation, self._blame(fault)
-            is_listed = operation.owner and operation.role is Role.CHECKED
             if blame == "assumption":
                 derived.append(_rests_on(operation.place.describe()))
             elif blame != "meant":
-                is_own = blame == "own" and not is_listed
+                is_own = blame == "own" and operation.owner is None
                 (own if is_own else derived).append(_finding(fault))
         doubts = {x.owner for x, v in survey.verdicts.items() if v is Verdict.DOUBT}
         for report in (self._of_rule(rule) for rule in self._alone if rule in doubts):

@@ -35,6 +35,7 @@ def rounded_product(x):
         lambda x: lax.while_loop(lambda y: y[0] >= x[0], half_sine, x),
         lambda x: lax.cond(x[0] > 0, half_sine, jnp.cos, x),
         lambda x: lax.map(half_sine, x),
+        lambda x: jnp.zeros_like(x).at[jnp.arange(2)].add(jnp.sin(x)),
         lambda x: lax.map(rounded_product, jnp.sin(x)),
     ],
 )

@@ -23,7 +23,7 @@ _PLACES = {
 }
 # The ways into them. JAX would reuse there what it traced outside, taps and all.
 _ENTRANCES = {
-    "jax.export": ["export"],
+    jax.export.export.__module__: ["_export_internal"],  # which an alias reaches too
     "jax.lax": ["reduce", "reduce_window"],
     "jax.experimental.jet": ["jet"],
     "jax.experimental.pallas": ["pallas_call"],
@@ -53,7 +53,8 @@ def separate_caches(patches: contextlib.ExitStack) -> None:
 
     def patch(module: str) -> None:
         for name in _ENTRANCES[module]:
-            original = getattr(sys.modules[module], name)
+            if not (original := getattr(sys.modules[module], name, None)):
+                continue
             setattr(sys.modules[module], name, _inside(original))
             patches.callback(setattr, sys.modules[module], name, original)
 

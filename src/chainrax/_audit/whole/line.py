@@ -168,6 +168,10 @@ class Line:
     def _repeats(self, operation: Operation) -> bool:
         """A fault is the same at another step. Noise, a jump or a stair is not."""
         gap, rtol = self.run().of(operation).gap, self.rtol(operation)
+        # Stored factors that stand still make a sharp gap, however blurred the truth.
+        moving = self.run(holds=not self.trial.probed.has_holds).of(operation)
+        if not (moving.objects(rtol) or moving.is_silent):
+            return False
         others = [self.run(step=step).of(operation) for step in self.steps[1:]]
         if not any(
             x.objects(rtol) and abs(x.gap / gap - 1) < _REPEATED for x in others

@@ -10,6 +10,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from chainrax.interp._arguments import working_dtype
 from chainrax.interp._core.plan import Plan
+from chainrax.rules import custom_rule
 
 # However coarse the floats are, a point this many samples outside stays outside.
 MAX_SLACK = 1 / 16
@@ -25,18 +26,21 @@ def slack(dtype: DTypeLike, length: float) -> float:
     return min(rounding_error(dtype) * length, MAX_SLACK)
 
 
-@jax.custom_jvp
+@custom_rule
 def ratio(a: jax.Array, b: jax.Array) -> jax.Array:
     """`a / b`. JAX's own derivative squares `b`, which overflows in many a unit."""
     return a / b
 
 
-@ratio.defjvp
-def _ratio_jvp(
+@ratio.def_frule
+def _ratio_frule(
     primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]
 ) -> tuple[jax.Array, jax.Array]:
     quotient, one = ratio(*primals), jnp.ones_like(primals[1])
     return quotient, (tangents[0] - quotient * tangents[1]) * ratio(one, primals[1])
+
+
+ratio.def_example(lambda: (jnp.array([3.0, -1e-25]), jnp.array([2.0, 4e-25])))
 
 
 def snapped(x: jax.Array, edge: ArrayLike, reach: ArrayLike) -> jax.Array:

@@ -92,15 +92,9 @@ class Sealed:
         # In a gradient, which has the same structure, all of `held` is 0.
         values = lax.stop_gradient(held[..., index] / jnp.where(unit == 0, 1, unit))
         # Optimizers step in proportion to the gradient, which may be infinite.
-        return values + _only_derivative(probe)
+        probe = jnp.where(jnp.isfinite(probe), probe, 0)
+        return values + (probe - lax.stop_gradient(probe))
 
-
-@jax.custom_jvp
-def _only_derivative(x: jax.Array) -> jax.Array:
-    return jnp.zeros_like(x)
-
-
-_only_derivative.defjvps(lambda tangent, *_: tangent)
 
 Held = Constant | Sealed | jax.Array
 """A plain array is a trainable leaf."""

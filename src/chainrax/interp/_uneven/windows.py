@@ -11,6 +11,7 @@ from chainrax._support.leaves import total
 from chainrax.interp._bspline import BSpline
 from chainrax.interp._uneven import monotone, splines
 from chainrax.interp._uneven.points import Ticks, for_intervals, locate, take
+from chainrax.rules import NoTangent, scalar_rule
 
 
 class Window(NamedTuple):
@@ -20,17 +21,13 @@ class Window(NamedTuple):
     combine: Callable[[Sequence[jax.Array]], jax.Array]
 
 
-@jax.custom_jvp
+@scalar_rule(lambda y, t, is_unknown: (jnp.where(is_unknown, jnp.nan, y), NoTangent()))
 def _without_slope(t: jax.Array, is_unknown: jax.Array) -> jax.Array:
     """Zeros, whose derivative by `t` is NaN where it `is_unknown`."""
     return jnp.zeros_like(is_unknown, t.dtype)
 
 
-@_without_slope.defjvp
-def _without_slope_jvp(
-    primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]
-) -> tuple[jax.Array, jax.Array]:
-    return _without_slope(*primals), tangents[0] * jnp.where(primals[1], jnp.nan, 0)
+_without_slope.def_example(lambda: (jnp.ones(2), jnp.zeros(2, bool)))
 
 
 def _through(a: jax.Array, b: jax.Array, t: jax.Array, value: jax.Array) -> jax.Array:

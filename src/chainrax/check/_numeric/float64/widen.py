@@ -153,7 +153,7 @@ class Widener:
 
     def _reduction(self, body: Jaxpr, avals: Sequence[Aval]) -> Jaxpr:
         """The small function of a scatter or a reduction, which can capture nothing."""
-        types = [jax.ShapeDtypeStruct(a.shape, wide_dtype(a)) for a in avals]
+        types = [a.update(dtype=wide_dtype(a)) for a in avals]
         return jaxprs.trace(lambda *inputs: Widener(body)(inputs), types)[0]
 
     def _as_given(self, eqn: Equation, values: Values) -> Values:
