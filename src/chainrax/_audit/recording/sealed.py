@@ -11,6 +11,7 @@ from typing import Any
 import jax
 
 from chainrax._audit.recording.import_hook import once_imported
+from chainrax._audit.recording.tap import effects
 
 # Each is known by a function on the stack, as the start of `module:function`.
 _PLACES = {
@@ -23,7 +24,7 @@ _PLACES = {
 }
 # The ways into them. JAX would reuse there what it traced outside, taps and all.
 _ENTRANCES = {
-    jax.export.export.__module__: ["_export_internal"],  # which an alias reaches too
+    "jax.export": ["export"],
     "jax.lax": ["reduce", "reduce_window"],
     "jax.experimental.jet": ["jet"],
     "jax.experimental.pallas": ["pallas_call"],
@@ -53,13 +54,28 @@ def separate_caches(patches: contextlib.ExitStack) -> None:
 
     def patch(module: str) -> None:
         for name in _ENTRANCES[module]:
-            if not (original := getattr(sys.modules[module], name, None)):
-                continue
+            original = getattr(sys.modules[module], name)
             setattr(sys.modules[module], name, _inside(original))
             patches.callback(setattr, sys.modules[module], name, original)
 
     for module in _ENTRANCES:
         patches.enter_context(once_imported(module, functools.partial(patch, module)))
+    # A program may hold `export` from before we began, and so go in unseen.
+    kind: Any = jax.export.Exported
+    patches.callback(setattr, kind, "__init__", kind.__init__)
+    kind.__init__ = _without_taps(kind.__init__)
+
+
+def _without_taps(initialise: Callable[..., None]) -> Callable[..., None]:
+    """An export compiles no tap, but would list its effect, and could not be saved."""
+
+    @functools.wraps(initialise)
+    def call(*args: Any, **fields: Any) -> None:
+        if listed := fields.get("unordered_effects"):
+            fields["unordered_effects"] = tuple(x for x in listed if x not in effects())
+        initialise(*args, **fields)
+
+    return call
 
 
 def _inside(function: Callable[..., Any]) -> Callable[..., Any]:

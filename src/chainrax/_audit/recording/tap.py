@@ -107,7 +107,7 @@ def _run(
 
 
 @functools.cache
-def _effects() -> Any:
+def effects() -> Any:
     """Those of a debug callback, which every transform allows and none removes."""
     return jax.make_jaxpr(lambda: jax.debug.callback(print))().effects
 
@@ -181,9 +181,10 @@ _tap_p = core.Primitive("chainrax_record")
 _tap_p.multiple_results = True
 _tap_p.def_impl(_run)
 _tap_p.def_effectful_abstract_eval(
-    lambda *avals, is_thin, **params: ([], core.no_effects if is_thin else _effects())
+    lambda *avals, is_thin, **params: ([], core.no_effects if is_thin else effects())
 )
-partial_eval.dce_rules[_tap_p] = lambda used, eqn: ([True] * len(eqn.invars), eqn)
+# A thin tap has no effect to keep it alive. The equation comes last on every JAX.
+partial_eval.dce_rules[_tap_p] = lambda *args: ([True] * len(args[-1].invars), args[-1])
 ad.primitive_jvps[_tap_p] = _jvp
 ad.primitive_transposes[_tap_p] = lambda _, *operands, **params: [None] * len(operands)
 batching.primitive_batchers[_tap_p] = _batch
