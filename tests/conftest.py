@@ -1,8 +1,10 @@
 """Settings for every test: strict promotion, several devices, seeded Hypothesis."""
 
+import collections
 import gc
 import importlib
 import os
+import random
 
 import flax
 import hypothesis
@@ -69,6 +71,30 @@ def standard_promotion():
     """JAX's defaults, for tests of code that users write."""
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         yield
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--share",
+        default="1/1",
+        metavar="K/N",
+        help="of each test's cases run every Nth, from the Kth on, and at least one",
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    """Lets CI repeat every test in other settings, at a part of the cost."""
+    first, stride = map(int, config.getoption("share").split("/"))
+    tests = collections.defaultdict(list)
+    for item in items:
+        tests[item.nodeid.partition("[")[0], "slow" in item.keywords].append(item)
+    kept = set()
+    for cases in tests.values():
+        # Shuffled, or a stride could always meet the same value of one parameter.
+        random.Random(0).shuffle(cases)
+        kept.update(cases[first - 1 :: stride] or cases[:1])
+    config.hook.pytest_deselected(items=[x for x in items if x not in kept])
+    items[:] = [x for x in items if x in kept]
 
 
 def _refuse_skip(report):

@@ -494,6 +494,12 @@ def test_a_callback_with_an_effect_is_not_repeated():
 
 
 @slow
+@pytest.mark.xfail(
+    getattr(jax.config, "jax_custom_vjp3", False),
+    reason="under this flag JAX itself refuses such a rule",
+    raises=jax.errors.TracerArrayConversionError,
+    strict=True,
+)
 def test_a_rule_that_needs_concrete_values():
     sine = jax.custom_vjp(lambda x: jnp.asarray(np.sin(x)))
     sine.defvjp(lambda x: (sine(x), x), lambda x, dy: (dy * jnp.cos(x),))

@@ -30,12 +30,13 @@ from chainrax.check import _kinds as kinds
 from chainrax.check._kinds import Definition, Function, Rule
 from chainrax.rules import CustomRule
 
+# The gradients that these take are checks, and no part of the program.
+_CHECKERS = ("chainrax.check.", "chainrax._audit.", "chainrax._explain.")
 # Modules whose own `custom_jvp` and `custom_vjp` functions only carry another rule.
 _CARRIERS = (
+    *_CHECKERS,
     "chainrax.rules.",
-    "chainrax.check.",
-    "chainrax._audit.",
-    "chainrax._explain.",
+    "chainrax._support.",
     "equinox._ad",
     "jax._src.export",
 )
@@ -152,7 +153,7 @@ class Recorder:
         if not self.is_listening or differentiation.is_part_of_a_rule(sealed.frames()):
             return None
         definition = definition_of(function)
-        is_ours = definition.module.startswith(_CARRIERS[1:4])
+        is_ours = definition.module.startswith(_CHECKERS)
         if is_ours or self.selection.is_ignored_gradient(definition):
             return None
         log = self.gradients.get(definition) or self.gradients.setdefault(

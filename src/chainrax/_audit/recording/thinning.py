@@ -20,7 +20,7 @@ from typing import Any
 import jax
 
 from chainrax._audit.recording.tap import tapped_bytes, thinned
-from chainrax._support.jax_internals.jaxprs import Jaxpr, evaluate
+from chainrax._support.jax_internals.jaxprs import Jaxpr, evaluate, expanded
 from chainrax._support.jax_internals.traces import is_top_level, is_tracer
 from chainrax._support.leaves import TreeDef
 
@@ -155,7 +155,8 @@ class _Chooser:
         if self._counts[traced.jaxpr] < _EARLY_CALLS:
             return None
         self._schedule()
-        return thinned(traced.jaxpr), traced.out_tree
+        bare = thinned(expanded(traced))
+        return bare and (bare, traced.out_tree)
 
 
 def _may_run_as_python() -> bool:

@@ -170,7 +170,7 @@ class Line:
         gap, rtol = self.run().of(operation).gap, self.rtol(operation)
         # Stored factors that stand still make a sharp gap, however blurred the truth.
         moving = self.run(holds=not self.trial.probed.has_holds).of(operation)
-        if not (moving.objects(rtol) or moving.is_silent):
+        if moving.measured and not moving.objects(rtol):
             return False
         others = [self.run(step=step).of(operation) for step in self.steps[1:]]
         if not any(

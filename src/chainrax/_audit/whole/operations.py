@@ -18,7 +18,7 @@ from chainrax.check._kinds import Definition, module_of
 from chainrax.check._vectors import epsilon
 
 # JAX's primitives that take a derivative, or a transpose, from their caller.
-_WITH_GIVEN_RULES = {"linear_call", "custom_linear_solve", "custom_root"}
+_WITH_GIVEN_RULES = {"linear_call", "custom_linear_solve", "custom_root", "CustomRoot"}
 # Its derivative is that of the distribution, and not that of one draw.
 _SAMPLERS = {"random_gamma"}
 # Smooth operations, which cannot be at fault. Not watching them saves compiling.
@@ -99,11 +99,9 @@ def equations_in(eqn: Equation) -> Iterator[Equation]:
 
 def is_hand_written(eqn: Equation) -> bool:
     """Whether someone other than JAX gave the equation its derivative."""
-    name = eqn.primitive.name
+    name = jaxprs.primitive_name(eqn)
     return name not in _PLAIN and (
-        custom_rules.has_rule(eqn)
-        or name in _WITH_GIVEN_RULES
-        or not is_jaxs_own(eqn.primitive)
+        custom_rules.has_rule(eqn) or name in _WITH_GIVEN_RULES or not is_jaxs_own(eqn)
     )
 
 

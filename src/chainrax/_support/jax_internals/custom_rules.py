@@ -225,18 +225,8 @@ def call_with_jvp(
     operands: Sequence[Any],
 ) -> T:
     """Call `function` as a `custom_jvp` whose rule takes and gives symbolic zeros."""
-    if _would_trace_eagerly(operands):
-        return _call_eagerly(function, jvp, operands)
-    _keep_rules_in_scan()
-    rule = jax.custom_jvp(function)
-    rule.defjvp(jvp, symbolic_zeros=True)
-    return rule(*operands)
-
-
-def _call_eagerly(
-    function: Callable[..., T], jvp: Callable[..., tuple[T, T]], operands: Sequence[Any]
-) -> T:
-    """A `custom_jvp` that only runs and is differentiated, and so is never traced."""
+    if not _would_trace_eagerly(operands):
+        return _call_traced(function, jvp, operands)
     structures = []
 
     def run(*values: Any) -> list[Any]:
@@ -245,23 +235,44 @@ def _call_eagerly(
         return leaves
 
     def differentiate(values: Sequence[Any], tangents: Sequence[Any]) -> Any:
-        given = [SymbolicZero(t.aval) if type(t) is ad.Zero else t for t in tangents]
-        value, change = jvp(values, given)
+        value, change = jvp(values, tangents)
         leaves, structure = jax.tree.flatten(value)
         structures.append(structure)
-        changes = jax.tree.leaves(change)
-        return leaves, [
-            ad.Zero(t.aval) if type(t) is SymbolicZero else t for t in changes
-        ]
+        return leaves, jax.tree.leaves(change)
 
-    leaves = _eager_p.bind(*operands, run=run, differentiate=differentiate)
+    leaves = _eager_p.bind(*operands, run=run, jvp=differentiate)
     return jax.tree.unflatten(structures[-1], leaves)
 
 
-_eager_p = core.Primitive("chainrax_eager_rule")
+def _call_traced(
+    function: Callable[..., T], jvp: Callable[..., tuple[T, T]], operands: Sequence[Any]
+) -> T:
+    _keep_rules_in_scan()
+    rule = jax.custom_jvp(function)
+    rule.defjvp(jvp, symbolic_zeros=True)
+    return rule(*operands)
+
+
+class _EagerRule(core.Primitive):
+    """A `custom_jvp` that only runs and is differentiated, and so is never traced."""
+
+    def bind(self, *operands: Any, **params: Any) -> Any:
+        if _would_trace_eagerly(operands):
+            return super().bind(*operands, **params)
+        # An audit replays under `jit` what a program did eagerly.
+        return _call_traced(params["run"], params["jvp"], operands)
+
+
+def _eager_jvp(values: Any, tangents: Any, *, run: Any, jvp: Any) -> Any:
+    given = [SymbolicZero(t.aval) if type(t) is ad.Zero else t for t in tangents]
+    results, changes = jvp(values, given)
+    return results, [ad.Zero(t.aval) if type(t) is SymbolicZero else t for t in changes]
+
+
+_eager_p = _EagerRule("chainrax_eager_rule")
 _eager_p.multiple_results = True
-_eager_p.def_impl(lambda *values, run, differentiate: run(*values))
-ad.primitive_jvps[_eager_p] = lambda *both, run, differentiate: differentiate(*both)
+_eager_p.def_impl(lambda *values, run, jvp: run(*values))
+ad.primitive_jvps[_eager_p] = _eager_jvp
 
 
 @functools.cache

@@ -17,6 +17,7 @@ import jax
 from jax.extend import core
 from jax.interpreters import ad, mlir
 
+from chainrax._support.jax_internals.jaxprs import Equation, hijax_operator
 from chainrax._support.jax_internals.transcript import Transcript
 
 _API = sys.modules[jax.jvp.__module__]
@@ -119,9 +120,11 @@ def is_part_of_a_rule(frames: Iterable[FrameType]) -> bool:
     return False
 
 
-def is_jaxs_own(primitive: core.Primitive) -> bool:
-    """Whether JAX defines the primitive, and not a user or another library."""
-    return primitive in _own_primitives(len(sys.modules))
+def is_jaxs_own(eqn: Equation) -> bool:
+    """Whether JAX defines the operation, and not a user or another library."""
+    if (operator := hijax_operator(eqn)) is not None:
+        return type(operator).__module__.startswith("jax.")
+    return eqn.primitive in _own_primitives(len(sys.modules))
 
 
 @functools.lru_cache(maxsize=1)

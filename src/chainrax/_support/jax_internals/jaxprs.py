@@ -186,6 +186,13 @@ def expansion(eqn: Equation) -> Jaxpr:
     return operator._expansion
 
 
+def expanded(traced: jax.stages.Traced) -> Jaxpr:
+    """The trace with each hijax equation opened, if that keeps its signature."""
+    jaxpr: Any = traced.jaxpr
+    has_own_types = any(x.is_high for x in (*jaxpr.in_avals, *jaxpr.out_avals))
+    return jaxpr if has_own_types else traced.lojax.jaxpr
+
+
 def inner_jaxprs(eqn: Equation) -> list[Jaxpr]:
     """The bodies of a call, a loop or a branch."""
     operator = hijax_operator(eqn)
