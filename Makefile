@@ -6,8 +6,11 @@ KERNEL := CMakeLists.txt $(wildcard $(addprefix src/chainrax/interp/kernel/, \
 
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 H100 := $(VENV)-h100
+# Most modules are never imported, so each is compiled only on its first import.
+INSTALL := $(BIN)/pip install -q --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-optimized lint docs torch bench sanitize h100 wheel
+.PHONY: demo test test-slow test-optimized lint docs torch bench libraries sanitize h100 wheel
 
 demo: $(VENV)/chainrax.done
 	$(BIN)/chainrax info
@@ -38,19 +41,26 @@ docs: $(VENV)/docs.done
 torch: $(VENV)/torch.done
 
 bench: $(VENV)/chainrax.done $(VENV)/bench.done
-	for name in sampler interpolation training l2 storage rule_overhead checker; do \
+	for name in sampler ranks sweep interpolation training l2 storage rule_overhead \
+	  checker checker_memory audit; do \
 	  $(BIN)/python -m benchmarks.$$name $(ARGS) || exit; done
+
+# These libraries bring many more, so they get an environment of their own.
+libraries:
+	$(MAKE) VENV=$(VENV)-libraries $(addprefix $(VENV)-libraries/,core.done libraries.done)
+	PYTHONPATH=src $(VENV)-libraries/bin/python -m benchmarks.libraries $(ARGS)
 
 # Needs GCC on Linux. Python is not built with the sanitizers, so their runtime goes first.
 sanitize: $(VENV)/chainrax.done $(VENV)/test.done
-	$(BIN)/pip install -q cmake
+	$(INSTALL) cmake
 	$(BIN)/cmake -S . -B build/sanitize -DCHAINRAX_SANITIZE=ON \
 	  -DPython_EXECUTABLE=$(abspath $(BIN)/python)
 	$(BIN)/cmake --build build/sanitize -j 2
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	  CHAINRAX_CASES=$${CHAINRAX_CASES:-60} ASAN_OPTIONS=detect_leaks=0 CHAINRAX_FAIL_ON_SKIP=1 \
 	  CHAINRAX_KERNEL=$(abspath build/sanitize/libchainrax.so) \
-	  $(BIN)/pytest -q --capture=sys tests/interp/test_kernel.py -k "not unsuitable"
+	  $(BIN)/pytest -q --capture=sys tests/interp/test_kernel.py tests/interp/cuda \
+	  -k "not unsuitable" $(ARGS)
 
 # With NVIDIA's plugin JAX looks for a card at each start, so it gets its own environment,
 # which borrows all else from the first.
@@ -72,7 +82,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/chainrax.done: pyproject.toml constraints.txt $(KERNEL) | $(BIN)/python
-	$(BIN)/pip install -q -c constraints.txt -e '.[examples]'
+	$(INSTALL) -c constraints.txt -e '.[examples]'
 	touch $@
 
 # One extra's packages, or for `core` chainrax's own, without building the kernel again.
@@ -81,5 +91,5 @@ $(VENV)/%.done: pyproject.toml constraints.txt | $(BIN)/python
 	  project = tomllib.load(open('pyproject.toml', 'rb'))['project']; \
 	  extra = {'core': project['dependencies'], **project['optional-dependencies']}['$*']; \
 	  print(*(name for name in extra if not name.startswith('chainrax')), sep='\n')" > $(VENV)/$*.txt
-	$(BIN)/pip install -q -c constraints.txt -r $(VENV)/$*.txt
+	$(INSTALL) -c constraints.txt -r $(VENV)/$*.txt
 	touch $@

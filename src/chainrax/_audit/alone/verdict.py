@@ -58,6 +58,7 @@ class Examiner:
     def __init__(self, log: Log[Site], options: Mapping[str, Any]) -> None:
         self._definition, self._log, self._options = log.definition, log, options
         self._seed = options["seed"]
+        self._not_truly_constant: set[tuple[str, ...]] = set()
 
     def report(self) -> RuleReport:
         """The first failure, or else the least reassuring of the results."""
@@ -156,9 +157,11 @@ class Examiner:
         return dataclasses.replace(part, findings=findings, notes=notes)
 
     def _fails_with_all_outputs(self, call: Call, scope: Scope) -> bool:
-        return (
-            self._check(call, dataclasses.replace(scope, constant=())).status == "fail"
-        )
+        if scope.constant not in self._not_truly_constant:
+            whole = dataclasses.replace(scope, constant=())
+            if self._check(call, whole).status == "fail":
+                self._not_truly_constant.add(scope.constant)
+        return scope.constant in self._not_truly_constant
 
     def _check(self, call: Call, scope: Scope) -> RuleReport:
         site, fixed = call.site, {*call.site.held, *scope.idle}
