@@ -469,7 +469,7 @@ def with_statistic(kind):
 @pytest.mark.parametrize("transform", [jax.grad, lambda f: jax.grad(jax.jit(f))])
 @pytest.mark.parametrize(
     ("kind", "if_unused", "if_used"),
-    [("vjp", "pass", "fail"), ("jvp", *["inconclusive"] * 2)],
+    [("vjp", "pass", "fail"), ("jvp", "pass", "inconclusive")],
 )
 def test_an_output_without_a_derivative(transform, kind, if_unused, if_used):
     rule = with_statistic(kind)

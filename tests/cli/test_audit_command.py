@@ -134,6 +134,18 @@ log.write("never closed")
     assert (tmp_path / "log").read_text() == "never closed"
 
 
+@slow
+def test_a_rule_whose_check_takes_too_long_is_unchecked(run):
+    program = """
+import time, jax
+lazy = jax.custom_vjp(lambda x: x)
+lazy.defvjp(lambda x: (x, None), lambda _, dy: time.sleep(100))
+lazy(1.0)
+"""
+    out, _, status = run({"a.py": program}, "audit --timeout 2 a.py")
+    assert ("did not finish in 2 s" in out, status) == (True, 3)
+
+
 INTROSPECTION = """
 import atexit, pickle, signal, sys, threading
 class State: pass

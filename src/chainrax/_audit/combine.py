@@ -22,7 +22,7 @@ from chainrax.check._report import Finding, number, percent, relative_error, wor
 # What a constraint on the arguments can explain. A wrong dtype or a NaN is not.
 _OF_DIRECTIONS = ("mismatch", "surrogate")
 # The doubts about a rule alone that its use cannot settle.
-_UNSETTLED = ("constant", "resolution", "unrepeatable")
+_UNSETTLED = {"resolution", "unrepeatable"}
 # A solver that passes alone may be off by its tolerance in place, but not by this much.
 _GROSS = 0.05
 
@@ -97,9 +97,12 @@ class Judge:
             return report
         seen = report.reason or report.findings[0]
         if report.status != "fail":
+            doubts = {finding.kind for finding in report.findings}
+            may_need_constant = "constant" in doubts and any(
+                x.depends_on_holds or x.reason for x in self._surveys
+            )
             is_settled = not (
-                self._logs[owner].problem
-                or any(x.kind in _UNSETTLED for x in report.findings)
+                self._logs[owner].problem or doubts & _UNSETTLED or may_need_constant
             )
             note = (
                 f"It is right as the program uses it. Alone it has no verdict: {seen}"

@@ -210,6 +210,12 @@ class Line:
                 return True
         return not has_objected
 
+    @property
+    def depends_on_holds(self) -> bool:
+        """Whether the value depends on anything that moves, but has no derivative."""
+        held, free = (self.run(holds=x, isolates=False).whole for x in (True, False))
+        return not abs(held.measured - free.measured) <= held.noise + free.noise
+
     def false_kink(self) -> Operation | None:
         """The operation to blame, if kinks that each have an excuse cancel each other.
 

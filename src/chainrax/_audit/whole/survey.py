@@ -72,6 +72,7 @@ class Survey:
         verdicts: The weightiest one of each operation.
         findings: What is wrong or in doubt, and is no one operation's gap.
         excuses: For each rule in doubt, at each call, how it is right as it is used.
+        depends_on_holds: As for a `Line`. It is asked only if a rule is in doubt.
         reason: Why some calls could not be checked.
     """
 
@@ -81,6 +82,7 @@ class Survey:
     findings: list[Finding] = dataclasses.field(default_factory=list)
     excuses: dict[Definition, list[Excuse]] = dataclasses.field(default_factory=dict)
     notes: list[str] = dataclasses.field(default_factory=list)
+    depends_on_holds: bool = False
     reverse: bool = True
     reason: str = ""
 
@@ -199,6 +201,7 @@ class Surveyor:
                 "finite differences do not settle, so the gradient cannot be judged."
             )
             survey.findings.append(Finding("inconclusive", "noise", "", message))
+        survey.depends_on_holds |= bool(self._doubted) and first.depends_on_holds
         self._follow_up(point, thoroughly)
 
     def _further_lines(self, point: Point, thoroughly: bool) -> Iterator[Line]:

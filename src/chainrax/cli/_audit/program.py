@@ -48,6 +48,7 @@ class _Process:
         self.conclusion: Conclusion | None = None
         self.step: Step | None = None
         self.raised, self.death, self.started = "", "", math.inf
+        self.is_out_of_time = False
 
     def take(self, message: Message) -> None:
         if isinstance(message, Step):
@@ -61,7 +62,7 @@ class _Process:
             self.raised = message.message
 
     def final_results(self, *, was_stopped: bool) -> list[Result]:
-        """A rule is to blame for a crash of its check. A gradient may just be large."""
+        """A rule is to blame for a crash of its check, but may just be slow."""
         if self.conclusion:
             return self.conclusion.results
         reason = "the audit was stopped before it was checked." if was_stopped else ""
@@ -79,7 +80,7 @@ class _Process:
         if step and not was_stopped:
             results[step.name, step.location] = (
                 Result.fatal(step, death)
-                if step.kind == "rule"
+                if step.kind == "rule" and not self.is_out_of_time
                 else Result.unchecked(step.name, death, step.location)
             )
         return list(results.values())
@@ -139,6 +140,7 @@ def _follow(
                     show(message)
             if timeout and time.monotonic() > process.started + timeout:
                 process.death, process.started = out_of_time(timeout), math.inf
+                process.is_out_of_time = True
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(process.pid, _KILL)
         if has_ended:
