@@ -2,14 +2,14 @@
 
 `-k kernels` scores only the kernels in half precision.
 `-k real` scores only the cases that call real code, which need the extra `cases`.
-`-k "real chainrax"` leaves out the peer, and `-k "chainrax det"` picks cases by name.
+`-k chainrax` leaves out the peers, and `-k "real chainrax det"` picks cases by name.
 """
 
 import resource
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -109,28 +109,45 @@ def run(cases: Any, check: Callable[..., Any]) -> tuple[list[Any], float]:
     return verdicts, 1e3 * statistics.median(times)
 
 
+def count(flags: Sequence[bool]) -> str | None:
+    return f"{sum(flags)} of {len(flags)}" if flags else None
+
+
 def row(
-    title: str, name: str, ms: float, missed: Any = None, rejected: Any = None
+    title: str,
+    name: str,
+    ms: float,
+    missed: Sequence[bool] = (),
+    rejected: Sequence[bool] = (),
+    borderline: Sequence[str] = (),
 ) -> dict[str, Any]:
-    """`missed` and `rejected` have a flag for each case, true for a wrong verdict."""
-    counts = [flags and f"{sum(flags)} of {len(flags)}" for flags in (missed, rejected)]
+    """The flags are true for a wrong verdict. Borderline cases give their statuses."""
     return {
         "case": title,
         "contender": name,
         "ms": ms,
-        "wrong, missed": counts[0],
-        "right, rejected": counts[1],
-        "inconclusive": None,
+        "wrong, missed": count(missed),
+        "right, rejected": count(rejected),
+        "borderline, failed": count([x == "fail" for x in borderline]),
+        "borderline, inconclusive": count([x == "inconclusive" for x in borderline]),
     }
 
 
 def score(
-    title: str, cases: Any, name: str, check: Callable[..., Any]
+    title: str,
+    cases: Any,
+    name: str,
+    check: Callable[..., Any],
+    summary: dict[str, Any],
 ) -> dict[str, Any]:
+    """Score one checker, and name chainrax's wrong verdicts in `summary`."""
     verdicts, ms = run(cases, check)
     pairs = list(zip(cases, verdicts, strict=True))
     missed = [verdict is not False for case, verdict in pairs if not case.correct]
     rejected = [verdict is not True for case, verdict in pairs if case.correct]
+    for case, verdict in pairs:
+        if name == "chainrax" and verdict is not case.correct:
+            summary[f"{name} on {case.name}"] = "rejected" if case.correct else "missed"
     return row(title, name, ms, missed, rejected)
 
 
@@ -147,17 +164,18 @@ def score_real(pattern: str, summary: dict[str, Any]) -> Iterator[dict[str, Any]
         if not cases:
             continue
         statuses, ms = run(cases, check)
-        missed: list[bool] = []
-        rejected: list[bool] = []
+        missed, rejected, borderline = [], [], []
         for case, status in zip(cases, statuses, strict=True):
             is_mistake = status not in ACCEPTED[case.truth]
-            is_faulty = case.truth in (Truth.WRONG, Truth.SURROGATE)
-            (missed if is_faulty else rejected).append(is_mistake)
+            if case.truth is Truth.WRONG:
+                missed.append(is_mistake)
+            elif case.truth is Truth.RIGHT:
+                rejected.append(is_mistake)
+            else:  # A checker without "inconclusive" has no right answer for these.
+                borderline.append(status)
             if is_mistake:
                 summary[f"{name} on {case.name} ({case.truth.name.lower()})"] = status
-        yield row("real", name, ms, missed, rejected) | {
-            "inconclusive": statuses.count("inconclusive")
-        }
+        yield row("real", name, ms, missed, rejected, borderline)
 
 
 def large_model(width: int, name: str, function: Any) -> dict[str, Any]:
@@ -191,8 +209,13 @@ def main() -> None:
         ("models", model_cases.CASES),
         ("kernels", kernel_cases.CASES),
     ]:
-        if options.k in title:
-            rows += [score(title, cases, name, check) for name, check in checks.items()]
+        for name, check in checks.items():
+            # gradcheck needs float64, which a kernel for half precision refuses.
+            if options.k in f"{title} {name}" and (title, name) != (
+                "kernels",
+                "gradcheck",
+            ):
+                rows.append(score(title, cases, name, check, summary))
     rows += score_real(options.k, summary)
     for result in rows:
         first = next(r for r in rows if r["case"] == result["case"])

@@ -73,6 +73,35 @@ def test_a_slight_term_that_is_missing_shows_along_an_invariance(has_reference):
     assert cr.check_rrule(f, *args, reference=reference).status == "fail"
 
 
+def test_stairs_that_look_like_a_kink_hide_no_slip():
+    kernel = Kernel(
+        lambda xp, x: 30 * xp.tanh(x / 30),
+        lambda xp, x, dy: [dy * (1 - xp.tanh(x / 30) ** 2)],
+        [(8, 64)],
+    )
+    report = cr.check_rrule(kernel.rule(compiled, 0.98), *kernel.args(BF16, 2), seed=1)
+    assert report.status == "fail"
+
+
+@pytest.mark.slow
+def test_slips_that_cancel_in_the_whole_gradient():
+    def backward(xp, x, dy):
+        (dx,) = kernel_cases.softmax_backward(xp, x, dy)
+        return [dx * xp.where(xp.arange(64) < 32, 1.04, 0.96)[:, None]]
+
+    kernel = Kernel(kernel_cases.softmax, backward, [(64, 64)])
+    assert cr.check_rrule(kernel.rule(compiled), *kernel.args(BF16, 3)).status == "fail"
+
+
+@pytest.mark.slow
+def test_a_kernel_on_its_kink_is_inconclusive():
+    kernel = KERNELS["reglu"]
+    x, gate = kernel.args(BF16, 1)
+    gate = gate.at[:, ::5].set(0)
+    report = cr.check_rrule(kernel.rule(compiled), x, gate, fixed="args[0]", seed=1)
+    assert report.status == "inconclusive"
+
+
 def test_a_check_that_could_not_see_a_slip_is_no_pass():
     kernel = Kernel(lambda xp, x: 300 + x * x, lambda xp, x, dy: [2 * x * dy], [(2,)])
     x = jnp.array([0.9, -1.3], BF16)

@@ -103,7 +103,7 @@ def _conclude(
     probe, options = diagnosis.probe, setup.options
     comparer, is_fitted = probe.comparer, isinstance(probe, FittedProbe)
     fault = resolution(comparer, probe.comparisons)
-    if objection and not (is_fitted and objection.reason == "mismatch"):
+    if objection and not (is_fitted and objection.reason != "domain"):
         if probe.is_tie(objection, diagnosis.rng):
             objection = objection._replace(reason="kink")
         return diagnosis.finding(objection), fault
@@ -117,11 +117,14 @@ def _conclude(
         own_direction=not setup.directions,
         own_cotangent=options.cotangent is None,
     )
-    faults = [fault, resolution(comparer, [aligned], inherits=False)]
-    fault = min((x for x in faults if x is not None), default=None)
-    own = probe.judge(aligned)
-    if worst := own if own and own.reason == "mismatch" else objection:
-        return diagnosis.of_whole_leaf(worst, aligned), fault
+    if is_fitted or not aligned.estimate.trouble[0]:  # Else it is not judged.
+        faults = [fault, resolution(comparer, [aligned], inherits=False)]
+        fault = min((x for x in faults if x is not None), default=None)
+    by_reason = {x.reason: x for x in (objection, probe.judge(aligned)) if x}
+    if "mismatch" in by_reason:
+        return diagnosis.of_whole_leaf(by_reason["mismatch"], aligned), fault
+    if "kink" in by_reason:
+        return diagnosis.finding(by_reason["kink"]), fault
     if fault is None or fault <= tol.BLURRED + accepted:
         return None, fault
     if is_confirmed_by_autodiff(probe):

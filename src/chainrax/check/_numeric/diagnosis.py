@@ -106,10 +106,7 @@ class Diagnosis(NamedTuple):
                 )
         elif not any(c.claim.any() for c in comparisons):
             cause = "The rule's gradient is all zeros."
-        elif comparison is aligned and all(
-            agree(c.claim / factor, c.estimate.value, c.slack, c.tolerance).all()
-            for c in comparisons
-        ):
+        elif comparison is aligned and self.probe.is_scaled(aligned):
             cause = f"As a whole, the gradient is {number(factor, 3)} times the truth."
         return mismatch(self.probe.leaf.path, None, *pair, cause)
 

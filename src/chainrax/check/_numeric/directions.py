@@ -63,6 +63,14 @@ class LeafProbe:
         is_fault = is_smooth and not comparison.agrees(least)[0]
         return Objection("mismatch", comparison, 0) if is_fault else None
 
+    def is_scaled(self, comparison: Comparison) -> bool:
+        """Whether the factor by which it is off explains every other comparison too."""
+        factor = comparison.claim[0] / comparison.estimate.value[0]
+        return all(
+            agree(c.claim / factor, c.estimate.value, c.slack, c.tolerance).all()
+            for c in (comparison, *self.comparisons)
+        )
+
     def by_element(self, elements: Iterable[int]) -> list[Comparison]:
         """Move elements one at a time, a complex one along both axes."""
         comparer, comparisons, confirmed = self.comparer, [], 0

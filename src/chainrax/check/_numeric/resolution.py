@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from chainrax.check._blocks import length
+from chainrax.check._blocks import LARGE, length
 from chainrax.check._numeric import tolerances as tol
 from chainrax.check._numeric.claims import ReverseClaims
 from chainrax.check._numeric.compare import Comparer, Comparison
@@ -87,7 +87,21 @@ def aligned_comparison(
             parts = divided(rise / np.abs(rise).max(), comparer.outputs)
             pairs = zip(parts, comparer.outputs, strict=True)
             weights = joined([to_vector(part.astype(y.dtype)) for part, y in pairs])
-            comparer = comparer.with_weights(weights[None])
+            comparer = comparer.with_weights(_with_parts(weights, comparer))
     result = probe.along(comparer, vector, tol.FIT_GOAL)
     result.slack = result.slack + tol.SAFETY * bias * np.abs(result.claim)
+    # A slight part inherits the rounding of the others.
+    result.tolerance = np.maximum(result.tolerance, result.tolerance[0] / tol.PARTS)
     return result
+
+
+def _with_parts(weights: np.ndarray, comparer: Comparer) -> np.ndarray:
+    """A cotangent, and for a fit the same for some blocks of rows and of columns."""
+    if comparer.function.traits.eps <= tol.SINGLE or weights.size >= LARGE:
+        return weights[None]
+    width = max(comparer.outputs, key=lambda y: y.size).shape[-1:] or (1,)
+    places = np.arange(weights.size)
+    owners = places * tol.PARTS // weights.size, places % width * tol.PARTS // width
+    masks = np.unique([x == n for x in owners for n in range(tol.PARTS)], axis=0)
+    parts = [x for x in weights * masks if x.any() and (x != weights).any()]
+    return np.array([weights, *parts])

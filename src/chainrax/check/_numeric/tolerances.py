@@ -57,6 +57,7 @@ SATURATED = 1e-11  # A relative change of the value too small to show [saturated
 DISPUTED = 0.25  # Autodiff this far from the rule spoils a pass by saturation.
 HALF_TOLERANCE = 2.0**-7  # The most by default, so that noise can be added below 2%.
 SAFETY_HALF_CONSTANTS = 3  # With more, a few rounded constants would excuse 2%.
+PARTS = 4  # Of the outputs, each way: faults of both signs cancel in their sum.
 SHARP = 0.016  # A leaf that resolves no smaller fault gets an aligned comparison.
 
 # Running foreign code in another precision than the user's
@@ -67,6 +68,7 @@ SMALL_MOVE_BEND = 0.05  # Hidden rounding bends a small move by about its own si
 FIT_SAMPLES = 24  # For each width: enough to estimate the scatter around six terms.
 FIT_MOST, FIT_BUDGET = 6144, 2**22  # The most samples, and samples times elements.
 FIT_GOAL = 1.2e-3  # The relative error at which a slip of 2% fails for sure.
+FIT_CLEAR = 0.02  # A gap that is known to this part of itself needs no more samples.
 FIT_HOPELESS = 0.05  # If all the samples would resolve no less, none more are taken.
 FIT_RATIO = 3  # Of two widths: a kink's bias changes enough to show.
 FIT_REACH = 100  # In units: a small bias needs steps far beyond its own size.

@@ -39,16 +39,20 @@ class FittedProbe(LeafProbe):
             c.tolerance = np.maximum(c.tolerance, 2 * self.comparer.eps * slope * n)
         objections = list(filter(None, map(self.judge, self.comparisons)))
         faults = [x for x in objections if x.reason == "mismatch"]
+        kinks = [x for x in objections if x.reason == "kink"]
         # A wide move may leave the domain or cross a kink, while another does not.
         is_hopeless = len(objections) == len(self.comparisons)
-        return next(iter(faults or objections * is_hopeless), None)
+        doubts = kinks if len(kinks) > 1 else objections * is_hopeless
+        return next(iter(faults or doubts), None)
 
     def judge(self, comparison: Comparison) -> Objection | None:
         trouble = comparison.estimate.trouble
         if trouble[0] == "domain":
             return Objection("domain", comparison, 0)
         for row in map(int, np.flatnonzero(~comparison.agrees())):
-            return Objection(trouble[row] or "mismatch", comparison, row)
+            # Stairs can look like a kink, but no kink scales all slopes alike.
+            is_kink = trouble[row] == "kink" and not self.is_scaled(comparison)
+            return Objection("kink" if is_kink else "mismatch", comparison, row)
         return None
 
     def along(
@@ -78,7 +82,9 @@ class FittedProbe(LeafProbe):
             is_hopeless = (
                 tol.SAFETY * scatter * (len(best) / most) ** 0.5 > tol.FIT_HOPELESS
             )
-            is_rough = scatter > goal and not is_hopeless
+            is_clear = best.fit.scatter < tol.FIT_CLEAR * np.abs(result.gap)
+            is_settled = np.any(is_clear & ~result.agrees())
+            is_rough = scatter > goal and not (is_hopeless or is_settled)
             if is_open and scan[-1].width / tol.FIT_RATIO >= finest:
                 narrower = scan[-1].width / tol.FIT_RATIO
                 scan.append(Samples(comparer, direction, narrower, spread, self._rng))
