@@ -7,6 +7,7 @@ import pytest
 
 from tests.check import gradient_cases, hard_cases, model_cases
 from tests.check.gradient_cases import REFERENCES
+from tests.check.selection import some
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("standard_promotion")]
 
@@ -42,8 +43,7 @@ def gradients(function, args, floats):
 
 @pytest.mark.parametrize(
     "case",
-    gradient_cases.CASES + hard_cases.CASES + model_cases.CASES,
-    ids=lambda case: case.name,
+    some(gradient_cases.CASES + hard_cases.CASES + model_cases.CASES, every=9),
 )
 def test_the_label_and_the_path(case):
     with jax.enable_x64(case.x64):

@@ -24,16 +24,22 @@ def test_arithmetic_by_blocks_is_that_of_numpy():
     assert _blocks.typical(X * (X > 0)) == np.median(X[X > 0].astype(float))
 
 
-@pytest.mark.parametrize("scale", [1e-30, pytest.param(1j, marks=pytest.mark.slow)])
-def test_one_wrong_element_is_found(scale):
-    def rule(factor):
-        def pullback(x, dy):
-            return ((scale * dy * jnp.cos(x)).real.at[-2].multiply(factor),)
+def sine(scale, factor):
+    def pullback(x, dy):
+        return ((scale * dy * jnp.cos(x)).real.at[-2].multiply(factor),)
 
-        return _rule(lambda x: scale * jnp.sin(x), pullback)
+    return _rule(lambda x: scale * jnp.sin(x), pullback)
 
-    assert cr.check_rrule(rule(1), X).ok
-    assert cr.check_rrule(rule(1.05), X).findings[0].index == (X.size - 2,)
+
+def test_tiny_complex_outputs_keep_their_digits():
+    report = cr.check_rrule(sine(1e-30j, 1), X)
+    assert report.ok
+    assert report.resolution < 1e-4
+
+
+@pytest.mark.slow
+def test_one_wrong_element_is_found():
+    assert cr.check_rrule(sine(1e-30, 1.05), X).findings[0].index == (X.size - 2,)
 
 
 @pytest.mark.slow

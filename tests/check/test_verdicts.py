@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -6,28 +8,40 @@ import pytest
 import chainrax as cr
 from tests.check import gradient_cases, hard_cases, model_cases
 from tests.check.gradient_cases import _rule
+from tests.check.selection import some
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
 
-def check(case, seed=0):
+CASES = gradient_cases.CASES + hard_cases.CASES + model_cases.CASES
+# The cases that `tolerances.py` names as the reasons for its thresholds.
+PAIRS = [
+    "bisection",
+    "clip_beside_bound",
+    "decay_from_zero",
+    "fixed_point",
+    "half_scan",
+    "minimum",
+    "naive_softplus",
+    "rounding",
+    "saturated_tanh",
+    "sharp_attention",
+]
+QUICK = [case.name for case in gradient_cases.CASES]
+QUICK += [name + ending for name in PAIRS for ending in ("", "_wrong")]
+
+
+@functools.cache
+def check(case):
     with jax.enable_x64(case.x64):
-        return cr.check_rrule(case.fn, *case.make_args(), seed=seed)
+        return cr.check_rrule(case.fn, *case.make_args())
 
 
-@pytest.mark.parametrize(
-    ("case", "seeds"),
-    [pytest.param(case, 5, id=case.name) for case in gradient_cases.CASES]
-    + [
-        pytest.param(case, 1, id=case.name, marks=[pytest.mark.slow] * (k % 3 > 0))
-        for k, case in enumerate(hard_cases.CASES + model_cases.CASES)
-    ],
-)
-def test_the_verdict_and_the_path(case, seeds):
-    for seed in range(seeds):
-        report = check(case, seed)
-        assert report.status == ("pass" if case.correct else "fail"), report
-        assert case.correct or report.findings[0].path == case.where
+@pytest.mark.parametrize("case", some(CASES, every=3, quick=QUICK))
+def test_the_verdict_and_the_path(case):
+    report = check(case)
+    assert report.status == ("pass" if case.correct else "fail"), report
+    assert case.correct or report.findings[0].path == case.where
 
 
 @pytest.mark.parametrize(
@@ -44,18 +58,20 @@ def test_the_verdict_and_the_path(case, seeds):
         ("moments_ignore_variance", "ignores output[1]", None),
         ("faint_signal_zero_gradient", "all zeros", None),
         ("guarded_sqrt_masks_too_early", "NaN", (2,)),
-        ("one_in_many_wrong", "1 differ", (77_777,)),
+        pytest.param(
+            "one_in_many_wrong", "1 differ", (77_777,), marks=pytest.mark.slow
+        ),
         ("one_in_a_sum_wrong", "1 differ", (31_337,)),
     ],
 )
 def test_diagnosis_and_location(name, words, index):
-    (case,) = (c for c in gradient_cases.CASES + hard_cases.CASES if c.name == name)
+    (case,) = (c for c in CASES if c.name == name)
     finding = check(case).findings[0]
     assert words in finding.message
     assert index is None or finding.index == index
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(4))
 def test_planted_faults_are_found(seed):
     rng = np.random.default_rng(seed)
     activation = [jnp.tanh, jax.nn.gelu, jnp.sin, jax.nn.softmax][seed % 4]

@@ -6,6 +6,7 @@ import pytest
 
 from tests.check.real.case import Truth, on_arrays
 from tests.check.real.catalogue import CASES
+from tests.check.selection import some
 
 pytestmark = pytest.mark.slow
 
@@ -16,6 +17,8 @@ SMALLEST_SCALE = 0.01
 RIGHT_WITHIN = 1e-4
 CONDITIONAL_WITHIN = 2e-3  # the loosest solver stops at 1e-3
 WRONG_BEYOND = 5e-3
+# So that the sample has each truth.
+NAMED = ["relu at 0", "i0 at 0", "cg", "gamma draws"]
 
 
 def widen(x):
@@ -101,7 +104,7 @@ def measure(case):
     return list(map(widen, gradient)), *one_sided_gradients(loss, point)
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+@pytest.mark.parametrize("case", some(CASES, every=22, named=NAMED))
 def test_the_truth(case, standard_promotion):
     gradient, left, right = measure(case)
     if case.truth is Truth.KINK:

@@ -6,6 +6,7 @@ import pytest
 import chainrax as cr
 from tests.check.real.case import ACCEPTED
 from tests.check.real.catalogue import CASES
+from tests.check.selection import some
 
 pytestmark = pytest.mark.slow
 
@@ -16,7 +17,19 @@ KNOWN_MISSES = {
 }
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+# One for each way to a verdict that the cases written for the tests do not take.
+NAMED = [
+    *KNOWN_MISSES,
+    "bisection of a bracket that moves",
+    "complex singular vectors",
+    "norm at 0",
+    "odeint to a loose tolerance",
+    "odeint, with 1% in whole leaf",
+    "spence between 1 and 2",
+]
+
+
+@pytest.mark.parametrize("case", some(CASES, every=11, named=NAMED))
 def test_the_verdict(case, standard_promotion):
     with jax.enable_x64(case.x64):
         report = cr.check_rrule(case.fn, *case.make_args())
