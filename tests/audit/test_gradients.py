@@ -115,7 +115,24 @@ def test_the_function_runs_once_and_the_result_is_the_same():
     assert [x.status for x in result.gradients] == ["pass"]
 
 
+def half_turn(w, slope_at_zero):
+    """The vector part of a quaternion. Its general branch has poles that cancel."""
+    angle = jnp.sqrt(jnp.where(w @ w == 0, 1, w @ w))
+    return jnp.where(w @ w == 0, slope_at_zero * w, jnp.sin(angle / 2) * w / angle)
+
+
+def box_cox(x):
+    """Near 0, cancellation takes half the digits of its general branch."""
+    return jnp.where(x == 0, np.log(2).item(), (2**x - 1) / jnp.where(x == 0, 1, x))
+
+
 PLAIN = {
+    "poles that cancel": (lambda x: half_turn(x - AT_ZERO, 0.0), "fail"),
+    "poles that cancel, right": (lambda x: half_turn(x - AT_ZERO, 0.5), "pass"),
+    "lost digits": (box_cox, "fail"),
+    "a sign that cancels a kink": (lambda x: jnp.sign(x) * jnp.log1p(abs(x)), "fail"),
+    "signs that cancel": (lambda x: jnp.sign(x) ** 2 * x, "fail"),
+    "a sign that stays": (lambda x: jnp.sign(x) + x + abs(x), "pass"),
     "kinks that cancel": (lambda x: jax.nn.relu(x) - jax.nn.relu(-x), "fail"),
     "a true kink": (lambda x: jnp.tanh(jnp.maximum(x, 0) + abs(x)), "pass"),
     "a branch": (

@@ -4,6 +4,7 @@ One run gives a reading of each operation. One that objects is not yet at fault:
 innocent cause is tried in a further run, which moves by another step or in another way.
 """
 
+import copy
 import enum
 import functools
 import math
@@ -73,7 +74,9 @@ class Line:
     ) -> None:
         self.trial, self.point, self.leaves, self._seed = trial, point, leaves, seed
         self._rtol, self.settings = rtol, settings
-        self.steps = next(x for eps, x in _STEPS.items() if trial.eps <= eps)
+        self.steps: tuple[float, ...] = next(
+            x for eps, x in _STEPS.items() if trial.eps <= eps
+        )
         rng = np.random.default_rng([*seed, 0])
         self._cotangents = [
             _random(rng, np.asarray(x)) * finite
@@ -117,12 +120,31 @@ class Line:
         """The relative error that the operation may have."""
         return max(operation.rtol, self._rtol)
 
+    def calmest(self, operation: Operation | None, **knobs: Any) -> "Line":
+        """This line, with a longer first step if what looks like a kink is noise.
+
+        A kink bends alike at each step. Digits lost to cancellation matter ever less.
+        """
+
+        def bend(step: float) -> float:
+            reading = self.run(step=step, **knobs).of(operation)
+            return reading.kink * reading.is_kinked
+
+        best = self.steps[0]
+        for step in (x for x in self.steps if x > self.steps[0]):
+            if not (bend(best) and bend(step) < bend(best) / 3):
+                break
+            best = step
+        line = copy.copy(self)  # It shares the runs.
+        line.steps = (best, *(x for x in self.steps if x != best))
+        return line
+
     def judge(self, operation: Operation) -> Verdict:
         """The verdict on one operation."""
         reading, rtol = self.run().of(operation), self.rtol(operation)
         if reading.confirms(rtol):
             return Verdict.RIGHT
-        if not (reading.claimed or reading.measured or reading.kink):
+        if reading.is_silent:
             return Verdict.SILENT
         if not reading.objects(rtol):
             return Verdict.KINK if reading.is_kinked else Verdict.BLURRED
@@ -186,7 +208,7 @@ class Line:
         """A tie in a median bends on neither side, but its slopes do not add up."""
         for way in range(1, _PAIRS + 1):
             runs = [self.run(ways, **knobs) for ways in ((0,), (way,), (0, way))]
-            a, b, both = (x.of(operation) if operation else x.whole for x in runs)
+            a, b, both = (x.of(operation) for x in runs)
             allowed = (
                 _ADDED * (abs(a.gap) + abs(b.gap)) + a.noise + b.noise + both.noise
             )
@@ -216,30 +238,42 @@ class Line:
         held, free = (self.run(holds=x, isolates=False).whole for x in (True, False))
         return not abs(held.measured - free.measured) <= held.noise + free.noise
 
-    def false_kink(self) -> Operation | None:
-        """The operation to blame, if kinks that each have an excuse cancel each other.
+    def false_kink(self) -> tuple[Operation | None, Reading] | None:
+        """What to blame, if each operation has an excuse but the whole has none.
 
-        Then the function is smooth, as `max(x, 0) + log1p(exp(-abs(x)))` is at 0, and
-        only one gradient is right.
+        Kinks may cancel, as in `max(x, 0) + log1p(exp(-abs(x)))` at 0, and so may the
+        poles in the general branch of a rotation by zero. Then the function is smooth,
+        and only one gradient is right.
         """
-        first = self.run().operations
-        kinked = [op for op, x in first.items() if op.is_judged and x.is_kinked]
-        if not any(abs(first[op].gap) > first[op].noise for op in kinked):
+        suspects = [
+            op
+            for op, x in self.run().operations.items()
+            if op.is_judged
+            and (x.is_kinked or not (op.owner or x.confirms(self.rtol(op))))
+        ]
+        if not suspects and self.is_explained:
             return None
+        line = self.calmest(None, isolates=False)
         for way in range(3):
-            run = self.run((way,), isolates=False)
+            run = line.run((way,), isolates=False)
             whole = self._without(run, {Role.SURROGATE, Role.GUARD})
             others = sum(
                 x.gap
                 for op, x in run.operations.items()
-                if op.is_judged and op not in kinked
+                if op.is_judged and op not in suspects
             )
             whole = whole._replace(claimed=whole.claimed - others * self.trial.reverse)
             if not whole.kink < _CANCELLED * abs(whole.gap) or not whole.objects(1e-3):
                 return None
-        if not self._adds_up(None, isolates=False):
+        if not line._adds_up(None, isolates=False):
             return None
-        return max(kinked, key=lambda operation: abs(first[operation].gap))
+        # Taking kinks out of the motion may have left nothing to measure.
+        for each in (line.run(), run):
+            apart = [op for op in suspects if abs(each.of(op).gap) > each.of(op).noise]
+            if apart:
+                blamed = max(apart, key=lambda op: abs(each.of(op).gap))
+                return blamed, each.of(blamed)
+        return next((op for op in suspects if run.of(op).has_hidden_kink), None), whole
 
 
 def scale_of(array: np.ndarray) -> np.ndarray:

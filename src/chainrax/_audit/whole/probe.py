@@ -92,6 +92,7 @@ class Probe:
     def __init__(self, station: Station, number: int, tally: Tally) -> None:
         self._station, self._number, self._tally = station, number, tally
         self._role = station.operation.role if station.operation else None
+        self._is_plain = bool(station.operation and not station.operation.owner)
 
     def receive(self, arrays: Sequence[np.ndarray], depth: int) -> None:
         self._tally.add(self._station, arrays)
@@ -108,10 +109,17 @@ class Probe:
         ]
         if not places:
             return list(values)
-        # What the program does not differentiate is as if behind a stop_gradient.
-        identity = jax.custom_jvp(lambda xs, knobs: [x.held(knobs.holds) for x in xs])
+        identity = jax.custom_jvp(self._held)
         identity.defjvp(self._jvp, symbolic_zeros=True)
         return replaced(values, places, identity([values[n] for n in places], knobs))
+
+    def _held(self, values: Sequence[Lanes], knobs: Knobs) -> list[Lanes]:
+        """To a rule, what is not differentiated is as if behind a stop_gradient.
+
+        In plain JAX it is a step such as `sign`, whose jump belongs to the function.
+        """
+        keeps_moving = self._is_plain and self._role is Role.CHECKED
+        return [x.held(knobs.holds & (not keeps_moving)) for x in values]
 
     def _jvp(self, primals: Any, tangents: Any) -> tuple[list[Lanes], list[Lanes]]:
         (values, knobs), changes = primals, tangents[0]
@@ -137,7 +145,7 @@ class Probe:
         )
         pairs = zip(live, parts, strict=True)
         return (
-            replaced([x.held(knobs.holds) for x in values], live, passed),
+            replaced(self._held(values, knobs), live, passed),
             replaced(changes, live, [changes[n]._replace(base=x) for n, x in pairs]),
         )
 

@@ -10,7 +10,7 @@ import dataclasses
 import math
 import threading
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -46,6 +46,7 @@ class Sums:
             may put a derivative off by so much.
         squares: Of the squares of the differences, for each array by its number.
         levels: Of the squares of the values.
+        is_rough: Whether an element without a weight bends more than it moves.
     """
 
     change: float = 0.0
@@ -53,6 +54,7 @@ class Sums:
     bends: float = 0.0
     squares: dict[int, float] = dataclasses.field(default_factory=dict)
     levels: float = 0.0
+    is_rough: bool = False
 
     @property
     def terms(self) -> float:
@@ -69,6 +71,9 @@ class Sums:
     ) -> np.ndarray:
         """Count one array, and say which of its elements counted."""
         used = (weight != 0) & np.isfinite(base)
+        if not used.all():
+            x, ups, downs = (lane[~used] for lane in (base, up, down))
+            self.is_rough |= bool((abs(ups + downs - 2 * x) > abs(ups - downs)).any())
         weight, base, up, down = (x[used] for x in (weight, base, up, down))
         changes, bends = weight * (up - down) / 2, weight * ((up + down) / 2 - base)
         # What stands still adds no rounding, unless the rounding swallowed all motion.
@@ -89,6 +94,7 @@ class Reading(NamedTuple):
         kink: By how much a kink or a jump could put it off.
         noise: By how much rounding could.
         weakest: The terms of the output that counts least.
+        has_hidden_kink: Whether one lies where no cotangent arrives.
     """
 
     claimed: float = 0.0
@@ -97,6 +103,7 @@ class Reading(NamedTuple):
     kink: float = 0.0
     noise: float = 0.0
     weakest: float = 0.0
+    has_hidden_kink: bool = False
 
     @property
     def gap(self) -> float:
@@ -105,7 +112,7 @@ class Reading(NamedTuple):
     @property
     def is_silent(self) -> bool:
         """Whether no motion or no cotangent reached it."""
-        return not any(self)
+        return not (self.claimed or self.measured or self.kink)
 
     @property
     def is_kinked(self) -> bool:
@@ -184,7 +191,8 @@ class Tally:
         noise = _ROUNDINGS * self._eps * math.sqrt(levels) + _CONSTANTS * largest
         weakest = math.sqrt(min(filter(None, after.squares.values()), default=0))
         parts = claimed, after.change, terms, 2 * after.bends, noise, weakest
-        return Reading(*(float(part) / self._step for part in parts))
+        numbers: list[Any] = [float(part) / self._step for part in parts]
+        return Reading(*numbers)._replace(has_hidden_kink=after.is_rough)
 
     def rest(self) -> Reading:
         """The reading of all that is not watched."""

@@ -40,6 +40,13 @@ _SITES, _CALLS, _LARGE_CALLS, _LARGE_BYTES = 2, 12, 3, 2**18
 _NEARBY = 0.01
 # The replay's value may be off by this part, since the program's is rounded.
 _REPRODUCED = 0.05
+_WRONG_AS_A_WHOLE = Finding(
+    "fail",
+    "mismatch",
+    "",
+    "the function is smooth here, but this is not its slope, and no one operation is "
+    "to blame. Look for steps that cancel at this point, such as sign or floor.",
+)
 
 
 class Fault(NamedTuple):
@@ -85,6 +92,11 @@ class Survey:
     depends_on_holds: bool = False
     reverse: bool = True
     reason: str = ""
+
+    @property
+    def has_fault(self) -> bool:
+        """Whether a finite gradient was found to be wrong."""
+        return bool(self.faults) or _WRONG_AS_A_WHOLE in self.findings
 
 
 class Surveyor:
@@ -218,36 +230,39 @@ class Surveyor:
         survey, is_clear = self._survey, True
         verdicts: dict[Operation, Verdict] = {}
         for line in lines:
-            run = line.run()
             found = {
-                x: line.judge(x)
-                for x in run.operations
+                x: self._verdict(line, x)
+                for x in line.run().operations
                 if x.is_judged and x not in survey.faults
             }
-            if not survey.faults and (blamed := line.false_kink()):
-                found[blamed] = Verdict.WRONG
+            if not survey.has_fault and (false_kink := line.false_kink()):
+                self._blame(line, *false_kink)
             is_clear &= line.is_explained and not any(
                 verdict is Verdict.DOUBT and not x.owner for x, verdict in found.items()
             )
             for operation, verdict in found.items():
                 verdicts[operation] = max(verdict, verdicts.get(operation, verdict))
-                self._note(line, operation, verdict)
-        return verdicts, is_clear or bool(survey.faults)
+        return verdicts, is_clear or survey.has_fault
 
-    def _note(self, line: Line, operation: Operation, verdict: Verdict) -> None:
-        survey, run = self._survey, line.run()
-        survey.verdicts[operation] = max(
-            verdict, survey.verdicts.get(operation, verdict)
-        )
+    def _verdict(self, line: Line, operation: Operation) -> Verdict:
+        """Judge one operation, and note the result."""
+        verdicts, line = self._survey.verdicts, line.calmest(operation)
+        verdict = line.judge(operation)
+        verdicts[operation] = max(verdict, verdicts.get(operation, verdict))
         if verdict is Verdict.WRONG:
-            paths = [self._site.paths[number] for number in line.leaves]
-            survey.faults[operation] = Fault(
-                operation,
-                run.of(operation),
-                run.whole,
-                paths,
-                line.trial.reverse and not line.settings,
-            )
+            self._blame(line, operation, line.run().of(operation))
+        return verdict
+
+    def _blame(self, line: Line, operation: Operation | None, reading: Reading) -> None:
+        survey = self._survey
+        if operation is None:
+            survey.findings.append(_WRONG_AS_A_WHOLE)
+            return
+        survey.verdicts[operation] = Verdict.WRONG
+        paths = [self._site.paths[number] for number in line.leaves]
+        is_of_whole = line.trial.reverse and not line.settings
+        whole = line.run(isolates=False).whole
+        survey.faults[operation] = Fault(operation, reading, whole, paths, is_of_whole)
 
     def _follow_up(self, point: Point, thoroughly: bool) -> None:
         """Wake the rules that were silent, and ask how the doubted ones are used."""
@@ -258,8 +273,8 @@ class Surveyor:
                 for line, found in self._focused(
                     point, owner, Reach.SILENT, Reach.SILENT
                 ):
-                    for operation, verdict in found.items():
-                        self._note(line, operation, verdict)
+                    for operation in found:
+                        self._verdict(line, operation)
             if own and owner in self._doubted and Verdict.WRONG not in own:
                 survey.excuses.setdefault(owner, []).append(self._excuse(point, owner))
 
@@ -272,7 +287,9 @@ class Surveyor:
         for _ in range(_LEAST_LINES):
             line = self._line(point, self._leaves, **knobs)
             found = {
-                x: line.judge(x) for x in line.run().operations if x.owner == owner
+                x: line.calmest(x).judge(x)
+                for x in line.run().operations
+                if x.owner == owner
             }
             yield line, found
             if found and min(found.values()) >= Verdict.RIGHT:

@@ -44,9 +44,9 @@ class Run(NamedTuple):
     values: list[np.ndarray]
     largest: float
 
-    def of(self, operation: Operation) -> Reading:
-        """A silent reading, if no derivative passed the operation."""
-        return self.operations.get(operation, Reading())
+    def of(self, operation: Operation | None) -> Reading:
+        """A silent reading if no derivative passed it, and for None the whole's."""
+        return self.operations.get(operation, Reading()) if operation else self.whole
 
 
 class Trial:
