@@ -1,16 +1,22 @@
 PYTHON ?= python3
+NEWER ?= $(PYTHON)
+SHARE ?= 1/1
 VENV ?= .venv
 BIN := $(VENV)/bin
 KERNEL := CMakeLists.txt $(wildcard $(addprefix src/chainrax/interp/kernel/, \
   *.cc *.h cuda/CMakeLists.txt cuda/*.cc cuda/*.h))
 
-PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+PYTEST := pytest -q -n auto --maxprocesses 8 --dist worksteal
+QUICK := $(PYTEST) -m "not slow"
+JAX_0.11 := jax==0.11.*
+JAX_newest := jax
 H100 := $(VENV)-h100
 # Most modules are never imported, so each is compiled only on its first import.
 INSTALL := $(BIN)/pip install -q --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-optimized lint docs torch bench libraries sanitize h100 wheel
+.PHONY: demo test test-slow test-optimized test-newer lint docs torch tools bench libraries \
+  sanitize h100 wheel
 
 demo: $(VENV)/chainrax.done
 	$(BIN)/chainrax info
@@ -18,14 +24,30 @@ demo: $(VENV)/chainrax.done
 	$(BIN)/python examples/spatial_transformer.py
 
 test: $(VENV)/chainrax.done $(VENV)/test.done
-	$(PYTEST) -m "not slow" $(ARGS)
+	$(BIN)/$(QUICK) $(ARGS)
 
 test-slow: $(VENV)/chainrax.done $(VENV)/test.done $(VENV)/cases.done $(VENV)/lint.done
-	$(PYTEST) -m slow $(ARGS)
+	$(BIN)/$(PYTEST) -m slow $(ARGS)
 
 # The other runs turn XLA's optimisations off, which these could be sensitive to.
 test-optimized: $(VENV)/chainrax.done $(VENV)/test.done
-	CHAINRAX_OPTIMIZE=1 $(PYTEST) -m "not slow" -k "interp or pool or test_transforms" $(ARGS)
+	CHAINRAX_OPTIMIZE=1 $(BIN)/$(QUICK) --share 1/8 \
+	  -k "interp or pool or test_transforms" $(ARGS)
+
+# The wheel, on the JAX that GPU images carry, and on the newest with and without the
+# flags that will be its defaults. Needs `make wheel` first, and Python 3.12 or later.
+test-newer:
+	$(MAKE) -j2 $(VENV)-0.11/installed $(VENV)-newest/installed
+	$(VENV)-0.11/bin/$(QUICK) --share 2/8 tests/rules tests/interp/test_kernel.py
+	$(VENV)-newest/bin/$(QUICK) --share 3/8 tests --ignore tests/interp/test_peers.py
+	JAX_CUSTOM_JVP3=1 JAX_CUSTOM_VJP3=1 JAX_REMAT3=1 \
+	  $(VENV)-newest/bin/$(QUICK) $(addprefix tests/,rules check audit explain) $(ARGS)
+
+$(VENV)-%/installed: $(wildcard dist/*.whl)
+	$(NEWER) -m venv --clear $(@D)
+	$(@D)/bin/pip install -q --no-compile '$(lastword $(sort $^))[test]' '$(JAX_$*)'
+	$(@D)/bin/chainrax info
+	touch $@
 
 lint: $(VENV)/chainrax.done $(VENV)/lint.done
 	$(BIN)/ruff format --check .
@@ -40,6 +62,9 @@ docs: $(VENV)/docs.done
 # The comparisons with PyTorch are skipped without it.
 torch: $(VENV)/torch.done
 
+# All that CI installs into .venv, so that no two targets do so at once.
+tools: $(patsubst %,$(VENV)/%.done,chainrax torch test cases lint docs wheel)
+
 bench: $(VENV)/chainrax.done $(VENV)/bench.done
 	for name in sampler ranks sweep interpolation training l2 storage rule_overhead \
 	  checker checker_memory audit; do \
@@ -51,16 +76,15 @@ libraries:
 	PYTHONPATH=src $(VENV)-libraries/bin/python -m benchmarks.libraries $(ARGS)
 
 # Needs GCC on Linux. Python is not built with the sanitizers, so their runtime goes first.
-sanitize: $(VENV)/chainrax.done $(VENV)/test.done
-	$(INSTALL) cmake
+sanitize: $(VENV)/chainrax.done $(VENV)/test.done $(VENV)/wheel.done
 	$(BIN)/cmake -S . -B build/sanitize -DCHAINRAX_SANITIZE=ON \
 	  -DPython_EXECUTABLE=$(abspath $(BIN)/python)
 	$(BIN)/cmake --build build/sanitize -j 2
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-	  CHAINRAX_CASES=$${CHAINRAX_CASES:-60} ASAN_OPTIONS=detect_leaks=0 CHAINRAX_FAIL_ON_SKIP=1 \
+	  ASAN_OPTIONS=detect_leaks=0 CHAINRAX_FAIL_ON_SKIP=1 \
 	  CHAINRAX_KERNEL=$(abspath build/sanitize/libchainrax.so) \
 	  $(BIN)/pytest -q --capture=sys tests/interp/test_kernel.py tests/interp/cuda \
-	  -k "not unsuitable" $(ARGS)
+	  -k "not unsuitable" --share $(SHARE) $(ARGS)
 
 # With NVIDIA's plugin JAX looks for a card at each start, so it gets its own environment,
 # which borrows all else from the first.

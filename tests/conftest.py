@@ -20,6 +20,7 @@ if not os.environ.get("CHAINRAX_OPTIMIZE"):
             "--xla_cpu_use_fusion_emitters=false "
             f"--xla_cpu_parallel_codegen_split_count=1 {os.getenv('XLA_FLAGS', '')}"
         )
+jax.config.update("jax_enable_compilation_cache", False)  # Its keys take time.
 jax.config.update("jax_num_cpu_devices", 4)
 # On a GPU, each worker would reserve 75% of the card, and products would round to TF32.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")

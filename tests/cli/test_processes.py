@@ -42,11 +42,11 @@ square = make(lambda x: x**2)
 """
     files = {"rules.py": RULE + rules, "utils.py": "K = 2"}
     files["dies.py"] = "import os; os._exit(0); custom_vjp"
-    out, _, status = run(files, "check . --json --timeout 15")
+    out, _, status = run(files, "check . --json --timeout 10")
     expected = {"rules:crash": "fail", "rules:hang": "fail", "rules:square": "pass"}
     assert (statuses(out), status) == (expected, 1)
     assert "Segmentation fault" in out
-    assert "did not finish in 15 s" in out
+    assert "did not finish in 10 s" in out
     assert json.loads(out)["errors"][0]["name"] == "dies.py"
 
 

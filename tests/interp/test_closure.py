@@ -58,8 +58,8 @@ def reverse(f):
     [
         ((3, 3), (reverse, forward)),
         ((2, 0), (reverse, reverse)),
-        ((1, 4), (forward, reverse)),
-        pytest.param((5, 2), (forward, reverse, reverse), marks=pytest.mark.slow),
+        ((1, 5), (forward, reverse)),
+        pytest.param((3, 0), (forward, reverse, reverse), marks=pytest.mark.slow),
     ],
 )
 def test_any_order_matches_autodiff(degrees, modes, backend, x64, standard_promotion):

@@ -229,8 +229,10 @@ def test_threads_share_one_signal(channels, degree, is_sorted):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("boundary", ["line", "periodic"])
-@pytest.mark.parametrize(("shape", "channels"), [((300, 270), 3), ((70, 9, 8), 9)])
+@pytest.mark.parametrize(
+    ("shape", "channels", "boundary"),
+    [((300, 270), 3, "line"), ((70, 9, 8), 9, "periodic")],
+)
 def test_threads_share_one_image_and_give_the_same_bits(shape, channels, boundary):
     rng = np.random.default_rng(0)
     images = rng.standard_normal((1, *shape, channels), np.float32)

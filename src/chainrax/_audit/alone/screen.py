@@ -5,14 +5,16 @@ nothing: they only choose the calls.
 """
 
 import contextlib
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from chainrax._audit.alone.scope import Scope
 from chainrax._audit.recording.operands import Recording
+from chainrax._audit.recording.sampling import Usage
 from chainrax._audit.recording.site import Site
 from chainrax._support.jax_internals.traces import NEEDS_VALUES
 from chainrax._support.leaves import FloatFunction, Leaf, replaced
@@ -29,15 +31,16 @@ UNUSABLE = -1.0
 
 
 def suspicions(
-    calls: Sequence[Recording[Site]], paths: Collection[str], seed: int
+    calls: Sequence[Recording[Site]], usage: Usage, seed: int
 ) -> list[float]:
-    """For each call, by what fraction the rule seems wrong in the given leaves."""
+    """For each call, by what fraction the rule seems wrong where it is relied on."""
     site = calls[0].site
-    moving = [number for number, path in site.paths.items() if path in paths]
+    scope = Scope.of(site, usage)
+    moving = [number for number, path in site.paths.items() if path not in scope.idle]
     scores = [0.0] * len(calls)
 
     def score(*, compiled: bool) -> None:
-        evaluate = _evaluator(site, moving, seed, compiled=compiled)
+        evaluate = _evaluator(site, scope, moving, seed, compiled=compiled)
         for place, call in enumerate(calls if compiled else calls[:_EAGER_CALLS]):
             scores[place] = _score(evaluate, call.arrays, moving, seed)
 
@@ -50,13 +53,15 @@ def suspicions(
     return scores
 
 
-def _evaluator(site: Site, moving: list[int], seed: int, *, compiled: bool) -> Evaluate:
+def _evaluator(
+    site: Site, scope: Scope, moving: list[int], seed: int, *, compiled: bool
+) -> Evaluate:
     """From a call's arrays to its outputs, their weights, and the gradient."""
 
     def run(leaves: Sequence[Leaf]) -> Any:
         def call(*floats: Leaf) -> Any:
             args, kwargs = site.arguments(replaced(leaves, moving, floats))
-            return site.rule(*args, **kwargs)
+            return scope.narrow(site.rule)(*args, **kwargs)
 
         function = FloatFunction(call, [jnp.asarray(leaves[n]) for n in moving])
         rng = np.random.default_rng(seed)

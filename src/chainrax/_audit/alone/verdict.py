@@ -102,10 +102,9 @@ class Examiner:
         groups = dict(sorted(groups.items(), key=lambda pair: pair[1][0].nbytes))
         scores: dict[Call, float] = {}
         for calls in groups.values():
-            paths = self._log.usage.inputs or calls[0].site.paths.values()
-            is_blind = len(groups) == len(calls) == 1 or self._log.reference
             found = [0.0] * len(calls)
-            found = found if is_blind else screen.suspicions(calls, paths, self._seed)
+            if not (len(groups) == len(calls) == 1 or self._log.reference):
+                found = screen.suspicions(calls, self._log.usage, self._seed)
             scores |= zip(calls, found, strict=True)
         usable = {
             key: finite
