@@ -38,8 +38,8 @@ test-optimized: $(VENV)/chainrax.done $(VENV)/test.done
 # flags that will be its defaults. Needs `make wheel` first, and Python 3.12 or later.
 test-newer:
 	$(MAKE) -j2 $(VENV)-0.11/installed $(VENV)-newest/installed
-	$(VENV)-0.11/bin/$(QUICK) --share 2/8 tests/rules tests/interp/test_kernel.py
-	$(VENV)-newest/bin/$(QUICK) --share 3/8 tests --ignore tests/interp/test_peers.py
+	$(VENV)-0.11/bin/$(QUICK) --share 2/8 tests/rules tests/interp/test_kernel.py $(ARGS)
+	$(VENV)-newest/bin/$(QUICK) --share 3/8 tests --ignore tests/interp/test_peers.py $(ARGS)
 	JAX_CUSTOM_JVP3=1 JAX_CUSTOM_VJP3=1 JAX_REMAT3=1 \
 	  $(VENV)-newest/bin/$(QUICK) $(addprefix tests/,rules check audit explain) $(ARGS)
 

@@ -1,44 +1,28 @@
-"""Audit a program on each library, and again with a slip of 2% in each rule."""
+"""Audit a program on each library, and again with a slip of 2% in every rule."""
 
 import argparse
-import subprocess
-import sys
-import time
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
 
-import chainrax as cr
-from benchmarks.libraries import programs, slips
-
-PROGRAMS = {x.__name__: x for x in programs.DEVELOPED_ON + programs.HELD_OUT}
-
-
-def score(name, *, with_slips):
-    ignore, start = programs.IGNORED.get(name, ()), time.process_time()
-    result = cr.audit(PROGRAMS[name], ignore=ignore)
-    print(f"{name}, {time.process_time() - start:.0f} CPU-s: {result}", flush=True)
-    rules = [x for x in result.reports if not x.name.startswith("gradient of")]
-    sound = {(x.name, x.location) for x in rules if x.status != "fail"}
-    if sound and with_slips:
-        with slips.planted({name for name, _ in sound}):
-            slipped = cr.audit(PROGRAMS[name], ignore=ignore)
-        caught = {(x.name, x.location) for x in slipped.reports if x.status == "fail"}
-        missed = ", ".join(sorted(name for name, _ in sound - caught))
-        print(f"  slips caught: {len(sound & caught)} of {len(sound)}  {missed}")
-        if missed:
-            print(slipped)
+from benchmarks import harness
+from benchmarks.libraries import programs, scoring
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"some of {', '.join(PROGRAMS)}")
-    parser.add_argument("--no-slips", action="store_true")
+    parser.add_argument("-k", default="", help="only the libraries with this in a name")
+    parser.add_argument("--jobs", type=int, default=1, help="libraries at a time")
     options = parser.parse_args()
-    if len(options.names) == 1:
-        return score(options.names[0], with_slips=not options.no_slips)
+    chosen = [x for x in programs.ALL if options.k in x.__name__]
     # A library may change JAX's settings when it is imported.
-    for name in options.names or PROGRAMS:
-        words = [sys.executable, "-m", __package__, name]
-        if subprocess.run(words + ["--no-slips"] * options.no_slips).returncode:
-            print(f"{name}: crashed", flush=True)
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(options.jobs, context, max_tasks_per_child=1) as pool:
+        rows = list(pool.map(scoring.score, chosen))
+    harness.show("The audit on public libraries", rows)
+    right, rules, caught = (
+        sum(x[k] for x in rows) for k in ("right", "rules", "caught")
+    )
+    print(f"Right on {right} of {len(rows)}; caught {caught} of {rules} slips.")
 
 
 if __name__ == "__main__":

@@ -34,7 +34,7 @@ def jaxopt():
         w = jaxopt.projection.projection_simplex(w)
         return jnp.mean((x[8:] @ w - y[8:]) ** 2)
 
-    descend(validation, jnp.array(-1.0))
+    return descend(validation, jnp.array(-1.0))
 
 
 def ott():
@@ -46,7 +46,7 @@ def ott():
         plan = linear.solve(PointCloud(x, normal(1, 5, 2), epsilon=0.5), threshold=1e-5)
         return plan.reg_ot_cost + jnp.sum(plan.matrix**2)
 
-    descend(loss, normal(0, 4, 2))
+    return descend(loss, normal(0, 4, 2))
 
 
 def qpax():
@@ -62,7 +62,7 @@ def qpax():
         return jnp.sum((x - jnp.array([0.2, 0.5, 0.3])) ** 2)
 
     with jax.enable_x64(True):
-        descend(loss, (normal(0, 3, 3) / 2, normal(1, 3) / 4))
+        return descend(loss, (normal(0, 3, 3) / 2, normal(1, 3) / 4))
 
 
 def quadax():
@@ -75,7 +75,7 @@ def quadax():
         )
         return (area - 0.5) ** 2
 
-    descend(loss, jnp.array([1.3, 2.0]))
+    return descend(loss, jnp.array([1.3, 2.0]))
 
 
 def distrax():
@@ -94,7 +94,7 @@ def distrax():
             + distrax.Gamma(jnp.exp(p[0]), 2.0).sample(seed=KEY).sum()
         )
 
-    descend(loss, normal(0, 3, 4) / 2)
+    return descend(loss, normal(0, 3, 4) / 2)
 
 
 def blackjax():
@@ -143,7 +143,7 @@ def jax_md():
         potential = energy.lennard_jones_pair(displacement, sigma=p[0], epsilon=p[1])
         return jnp.mean((quantity.force(potential)(positions) - normal(0, 4, 2)) ** 2)
 
-    descend(loss, jnp.array([1.0, 0.8]), rate=1e-4)
+    return descend(loss, jnp.array([1.0, 0.8]), rate=1e-4)
 
 
 def jaxlie():
@@ -155,7 +155,7 @@ def jaxlie():
         moved = jax.vmap(motion.apply)(normal(0, 5, 3))
         return jnp.sum((moved - normal(1, 5, 3)) ** 2) + jnp.sum(motion.log() ** 2)
 
-    descend(loss, jnp.zeros(6))
+    return descend(loss, jnp.zeros(6))
 
 
 def e3nn_jax():
@@ -167,7 +167,7 @@ def e3nn_jax():
         radial = e3nn.bessel(jnp.linalg.norm(x, axis=-1), 3, 3.0)
         return jnp.sum(harmonics.array * normal(1, 4, 15)) + jnp.sum(radial**2)
 
-    descend(loss, normal(0, 4, 3))
+    return descend(loss, normal(0, 4, 3))
 
 
 def rlax():
@@ -182,7 +182,7 @@ def rlax():
         errors = jax.vmap(rlax.q_learning)(now, actions, rewards, discounts, then)
         return jnp.mean(rlax.l2_loss(rlax.clip_gradient(errors, -0.1, 0.1)))
 
-    descend(loss, (normal(3, 3, 5), normal(4, 5, 2)))
+    return descend(loss, (normal(3, 3, 5), normal(4, 5, 2)))
 
 
 def tinygp():
@@ -196,7 +196,7 @@ def tinygp():
         process = tinygp.GaussianProcess(kernel, times, diag=jax.nn.softplus(p[2]))
         return -process.log_probability(jnp.sin(times))
 
-    descend(loss, jnp.array([0.1, -0.2, -2.0]))
+    return descend(loss, jnp.array([0.1, -0.2, -2.0]))
 
 
 def exponax():
@@ -204,7 +204,9 @@ def exponax():
     import exponax
 
     stepper = exponax.stepper.Burgers(1, 1.0, 16, 0.01)
-    descend(lambda u: jnp.sum(exponax.repeat(stepper, 5)(u) ** 4), normal(0, 1, 16))
+    return descend(
+        lambda u: jnp.sum(exponax.repeat(stepper, 5)(u) ** 4), normal(0, 1, 16)
+    )
 
 
 def dm_pix():
@@ -217,7 +219,7 @@ def dm_pix():
         image = dm_pix.adjust_hue(jax.nn.sigmoid(logits), 0.1)
         return -dm_pix.ssim(image, target, filter_size=3)
 
-    descend(loss, normal(1, 8, 8, 3))
+    return descend(loss, normal(1, 8, 8, 3))
 
 
 def jaxoplanet():
@@ -236,7 +238,7 @@ def jaxoplanet():
         curve = limb_dark_light_curve(system, jnp.array([0.3, 0.2]))
         return jnp.sum((curve(jnp.linspace(-0.05, 0.05, 8)) + 0.005) ** 2)
 
-    descend(loss, jnp.array([0.1, 0.3, 0.2]))
+    return descend(loss, jnp.array([0.1, 0.3, 0.2]))
 
 
 def dynamiqs():
@@ -249,7 +251,7 @@ def dynamiqs():
         result = dq.sesolve(hamiltonian, dq.ground(), times, progress_meter=False)
         return dq.expect(dq.sigmaz(), result.final_state).real
 
-    descend(loss, jnp.array([0.8, 0.3]))
+    return descend(loss, jnp.array([0.8, 0.3]))
 
 
 def s2fft():
@@ -262,7 +264,7 @@ def s2fft():
         return jnp.sum(jnp.abs(image - normal(1, 4, 7)) ** 2)
 
     with jax.enable_x64(True):
-        descend(loss, normal(0, 2, 4, 7))
+        return descend(loss, normal(0, 2, 4, 7))
 
 
 def fmmax():
@@ -287,7 +289,7 @@ def fmmax():
         stack = fmmax.stack_s_matrix([*layers, layers[0]], [jnp.array(0.3)] * 3)
         return jnp.abs(stack.s21[0, 0]) ** 2
 
-    descend(loss, normal(0, 6, 6))
+    return descend(loss, normal(0, 6, 6))
 
 
 def tensorflow_probability():
@@ -304,11 +306,12 @@ def tensorflow_probability():
             + tfd.TruncatedNormal(p[0], scale[1], -4.0, 4.0).log_prob(x)
         ).sum()
 
-    descend(loss, jnp.array([0.2, 0.5, 1.0]))
+    return descend(loss, jnp.array([0.2, 0.5, 1.0]))
 
 
-DEVELOPED_ON = [jaxopt, ott, qpax, quadax, distrax, blackjax, flowjax, jax_md, jaxlie]
-DEVELOPED_ON += [e3nn_jax, rlax, tinygp, exponax, dm_pix]
-HELD_OUT = [jaxoplanet, dynamiqs, s2fft, fmmax, tensorflow_probability]
+ALL = [quadax, ott, jaxopt, qpax, distrax, blackjax, flowjax, jax_md, jaxlie, e3nn_jax]
+ALL += [rlax, tinygp, exponax, dm_pix]
+# These five were scored before anything was mended for them.
+ALL += [jaxoplanet, dynamiqs, s2fft, fmmax, tensorflow_probability]
 IGNORED = {"rlax": ["clip_gradient"]}
 """The rules that are wrong on purpose, as a user of each library would list them."""
