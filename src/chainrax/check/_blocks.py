@@ -73,7 +73,8 @@ def products(rows: np.ndarray, vector: np.ndarray) -> np.ndarray:
     """The real part of each row's product with `vector`, in double precision."""
     sums = np.zeros(len(rows))
     for part in blocks(vector.size):
-        sums += (rows[:, part] @ (vector[part] * np.float64(1))).real
+        # BLAS would wake its threads for each block, which takes longer than the sum.
+        sums += np.einsum("ij,j", rows[:, part], vector[part] * np.float64(1)).real
     return sums
 
 

@@ -114,7 +114,7 @@ class Differences(NamedTuple):
             if np.isfinite(up).all() and np.isfinite(down).all():
                 moved[part] |= (up != 0) | (down != 0)
             weights = self.weights[:, part]
-            downs += (weights @ down).real
+            downs += products(weights, down)
             terms = np.hypot(terms, weighted_norms(weights, (up - down) / (2 * step)))
         return np.array([ups, downs, terms])
 
