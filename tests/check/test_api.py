@@ -1,3 +1,5 @@
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -181,7 +183,11 @@ def test_a_missing_derivative_is_noted():
 
 
 def test_a_function_that_cannot_be_traced():
-    f = _rule(lambda x: x**2 if x > 0 else -x, lambda x, g: (2 * g * x,))
+    right, wrong = (_rule(jnp.square, lambda x, g, n=n: (n * g * x,)) for n in (2, 3))
+
+    def f(x):
+        return right(x) if x > 0 else wrong(x)
+
     assert [cr.check_rrule(f, x).status for x in (1.0, -1.0)] == ["pass", "fail"]
 
 
@@ -254,8 +260,12 @@ def test_a_result_of_another_structure_is_named(check, wrong):
         f = jax.custom_jvp(jnp.sin)
         f.defjvp(lambda x, dx: (wrong(jnp.sin(*x)), wrong(jnp.cos(*x) * dx[0])))
     (finding,) = check(f, X).findings
-    assert (finding.status, finding.kind) == ("fail", "structure")
-    assert "float32[2]" in finding.message
+    if getattr(jax.config, "jax_custom_vjp3", False):  # Then JAX itself refuses it.
+        assert (finding.status, finding.kind) == ("fail", "crash")
+        assert re.search(r"float32\[2\]|PyTreeDef", finding.message)
+    else:
+        assert (finding.status, finding.kind) == ("fail", "structure")
+        assert "float32[2]" in finding.message
 
 
 @pytest.mark.parametrize("in_callback", [False, True])

@@ -20,7 +20,7 @@ def test_arithmetic_by_blocks_is_that_of_numpy():
     np.testing.assert_allclose(_blocks.products(rows, wide), rows @ wide, rtol=1e-10)
     norms = 1e200 * np.linalg.norm(rows * X.astype(float), axis=1)
     np.testing.assert_allclose(_blocks.weighted_norms(rows, wide), norms, rtol=1e-12)
-    assert _blocks.largest(np.append(X, np.inf)) == np.abs(X).max()
+    assert _blocks.largest(np.append(X, np.float32(np.inf))) == np.abs(X).max()
     assert _blocks.typical(X * (X > 0)) == np.median(X[X > 0].astype(float))
 
 

@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 import chainrax as cr
 
@@ -105,7 +106,6 @@ def cross_entropy(logits):
 
 def in_nnx():
     """The loss of a transformer that computes in bfloat16, and the model."""
-    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
     options = {"dtype": jnp.bfloat16, "rngs": nnx.Rngs(0)}
 
     class Block(nnx.Module):

@@ -83,7 +83,7 @@ def call_rule(
             values = jax.vjp(problem.function, problem.point)[0]
             if unlike := _unlike(primal.outputs, values, "value"):
                 return unlike
-        return Finding("fail", "crash", "", f"the rule raised {first_line(error)}")
+        return Finding("fail", "crash", "", f"the rule raised {_summary(error)}")
     if unlike := _unlike(primal.outputs, values, "value"):
         return unlike
     models = problem.point if reverse else primal.outputs
@@ -94,6 +94,12 @@ def call_rule(
     paths = [leaf.path for leaf in problem.leaves] if reverse else primal.paths
     eps = max(epsilon(x.dtype) for x in (*problem.point, *primal.outputs))
     return RuleCall(apply, seeds, values, results, paths, eps, jit_error)
+
+
+def _summary(error: Exception) -> str:
+    """The first line, and the list that it announces, if any."""
+    line, rest = first_line(error), str(error).strip().splitlines()[1:4]
+    return " ".join([line, *map(str.strip, rest)]) if line.endswith(":") else line
 
 
 def _unlike(models: Arrays, arrays: Arrays, what: str) -> Finding | None:
@@ -162,11 +168,16 @@ def differ(first: Arrays, second: Arrays) -> bool:
 
 def check_repeatable(problem: Problem, primal: Primal) -> Finding | None:
     """Whether the function gives other values when it is traced and called again."""
-    if not any(
-        differ(primal.outputs, problem.evaluate().outputs) for _ in range(tol.REPEATS)
-    ):
-        return None
-    return unrepeatable("function")
+
+    def eagerly() -> Arrays:
+        """JAX may keep the trace of a rule's function, with one draw in it."""
+        return problem.function(list(map(jnp.copy, problem.point)))
+
+    for _ in range(tol.REPEATS):
+        again = problem.evaluate().outputs
+        if differ(primal.outputs, again) or differ(eagerly(), eagerly()):
+            return unrepeatable("function")
+    return None
 
 
 def unrepeatable(who: str) -> Finding:
