@@ -4,6 +4,7 @@ import functools
 import inspect
 
 import equinox as eqx
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -521,6 +522,37 @@ def test_a_rule_that_needs_concrete_values():
     sine = jax.custom_vjp(lambda x: jnp.asarray(np.sin(x)))
     sine.defvjp(lambda x: (sine(x), x), lambda x, dy: (dy * jnp.cos(x),))
     assert cr.audit(jax.grad(weighted(sine)), X).ok
+
+
+@slow
+def test_a_linen_rule_whose_first_call_draws_the_parameters():
+    class Model(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            def apply(dense, x):
+                return dense(x)
+
+            forward = functools.partial(nn.vjp, apply)
+            rule = nn.custom_vjp(apply, forward, lambda pullback, dy: pullback(dy))
+            return rule(nn.Dense(3), x)
+
+    def program():
+        parameters = Model().init(jax.random.key(0), X)
+        return jax.grad(weighted(lambda x: Model().apply(x, X)))(parameters)
+
+    assert cr.audit(program).ok
+
+
+@slow
+def test_a_guard_that_no_cotangent_reaches():
+    both = jax.custom_jvp(lambda *xs: xs)
+    both.defjvp(lambda xs, dxs: (xs, dxs))
+    guard = eqx.internal.nondifferentiable_backward
+    loss = weighted(lambda x: both(jnp.sin(x), guard(x))[0])
+    expected = jax.grad(jax.jit(loss))(X)
+    result = cr.audit(jax.grad(jax.jit(loss)), X)
+    np.testing.assert_array_equal(result.value, expected)
+    assert result.ok, result
 
 
 @slow

@@ -21,8 +21,6 @@ from chainrax.check._report import Finding, number, percent, relative_error, wor
 
 # What a constraint on the arguments can explain. A wrong dtype or a NaN is not.
 _OF_DIRECTIONS = ("mismatch", "surrogate")
-# The doubts about a rule alone that its use cannot settle.
-_UNSETTLED = {"resolution", "unrepeatable"}
 # A solver that passes alone may be off by its tolerance in place, but not by this much.
 _GROSS = 0.05
 
@@ -102,7 +100,7 @@ class Judge:
                 x.depends_on_holds or x.reason for x in self._surveys
             )
             is_settled = not (
-                self._logs[owner].problem or doubts & _UNSETTLED or may_need_constant
+                self._logs[owner].problem or "resolution" in doubts or may_need_constant
             )
             note = (
                 f"It is right as the program uses it. Alone it has no verdict: {seen}"

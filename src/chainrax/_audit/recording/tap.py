@@ -6,6 +6,7 @@ as much for each call. The other tells which outputs are differentiated.
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
@@ -207,10 +208,23 @@ def _watch_transpose(cts: Any, *operands: Any, listener: Watcher, paths: Any) ->
     ]
 
 
+def _watch_pruned(used: Sequence[bool], *rest: Any) -> tuple[Any, Equation | None]:
+    """Keep no array alive for the sake of the others."""
+    eqn = rest[-1]
+    inputs, outputs, paths = (
+        list(itertools.compress(each, used))
+        for each in (eqn.invars, eqn.outvars, eqn.params["paths"])
+    )
+    params = eqn.params | {"paths": tuple(paths)}
+    pruned = eqn.replace(invars=inputs, outvars=outputs, params=params)
+    return list(used), pruned if outputs else None
+
+
 _watch_p = core.Primitive("chainrax_watch")
 _watch_p.multiple_results = True
 _watch_p.def_impl(lambda *operands, **params: operands)
 _watch_p.def_abstract_eval(lambda *avals, **params: avals)
+partial_eval.dce_rules[_watch_p] = _watch_pruned
 ad.primitive_jvps[_watch_p] = _watch_jvp
 ad.primitive_transposes[_watch_p] = _watch_transpose
 batching.primitive_batchers[_watch_p] = lambda operands, axes, **params: (

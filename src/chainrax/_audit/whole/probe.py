@@ -79,6 +79,22 @@ class Knobs(NamedTuple):
     cotangents: Any = Reach.NONE
 
 
+class _Reporter:
+    """The listener for some arrays of a station, whose numbers start at `first`."""
+
+    alarm: int | None = None
+    counts = True
+
+    def __init__(self, tally: Tally, station: Station, first: int) -> None:
+        self._add = functools.partial(tally.add, station, first)
+
+    def receive(self, arrays: Sequence[np.ndarray], depth: int) -> None:
+        self._add(arrays)
+
+    def differentiate(self, flags: Sequence[bool]) -> None:
+        pass
+
+
 class Probe:
     """Stands at one station, and reports to a tally.
 
@@ -86,19 +102,10 @@ class Probe:
         number: That of the operation's rule, for `Knobs.focus`.
     """
 
-    alarm: int | None = None
-    counts = True
-
     def __init__(self, station: Station, number: int, tally: Tally) -> None:
         self._station, self._number, self._tally = station, number, tally
         self._role = station.operation.role if station.operation else None
         self._is_plain = bool(station.operation and not station.operation.owner)
-
-    def receive(self, arrays: Sequence[np.ndarray], depth: int) -> None:
-        self._tally.add(self._station, arrays)
-
-    def differentiate(self, flags: Sequence[bool]) -> None:
-        pass
 
     def __call__(self, values: Sequence[Lanes], knobs: Knobs) -> list[Lanes]:
         places = [
@@ -128,26 +135,37 @@ class Probe:
         ]
         seen = [self._stirred(values[n], knobs) for n in live]
         passed = seen if self._station.is_after else [_smooth(x, knobs) for x in seen]
-        residuals, structure = jax.tree.flatten((seen, knobs))
-
-        def at_residuals(
-            function: Callable[..., list[Any]],
-        ) -> Callable[..., list[Any]]:
-            return lambda saved, given: function(
-                *jax.tree.unflatten(structure, saved), given
-            )
-
         parts = [changes[n].base for n in live]
-        push, pull = at_residuals(self._push), at_residuals(self._pull)
-        avals = tuple(map(jax.typeof, parts))
-        parts = LinearMap("probe", push, pull, len(residuals), avals)(
-            *residuals, *parts
-        )
+        if self._station.operation is None:
+            parts = self._reporting(0, seen, knobs, parts)
+        else:
+            # One by one, so that JAX drops the unused ones as it does in the program.
+            each = zip(live, seen, parts, strict=True)
+            parts = [self._reporting(n, [x], knobs, [dx])[0] for n, x, dx in each]
         pairs = zip(live, parts, strict=True)
         return (
             replaced(self._held(values, knobs), live, passed),
             replaced(changes, live, [changes[n]._replace(base=x) for n, x in pairs]),
         )
+
+    def _reporting(
+        self, first: int, values: list[Lanes], knobs: Knobs, tangents: list[Any]
+    ) -> Sequence[Any]:
+        """The tangents, through a map that reports in either mode."""
+        residuals, structure = jax.tree.flatten((values, knobs))
+        reporter = _Reporter(self._tally, self._station, first)
+
+        def at_residuals(
+            function: Callable[..., list[Any]],
+        ) -> Callable[..., list[Any]]:
+            return lambda saved, given: function(
+                reporter, *jax.tree.unflatten(structure, saved), given
+            )
+
+        push, pull = at_residuals(self._push), at_residuals(self._pull)
+        avals = tuple(map(jax.typeof, tangents))
+        linear = LinearMap("probe", push, pull, len(residuals), avals)
+        return linear(*residuals, *tangents)
 
     def _stirred(self, value: Lanes, knobs: Knobs) -> Lanes:
         """Give random motion to a rule in focus, and after a flat surrogate."""
@@ -172,10 +190,12 @@ class Probe:
         return (knobs.focus == self._number) & is_reached
 
     def _push(
-        self, values: list[Lanes], knobs: Knobs, tangents: Any
+        self, reporter: _Reporter, values: list[Lanes], knobs: Knobs, tangents: Any
     ) -> list[jax.Array]:
         pairs = list(zip(tangents, values, strict=True))
-        tap(self, [array for tangent, value in pairs for array in (tangent, *value)])
+        tap(
+            reporter, [array for tangent, value in pairs for array in (tangent, *value)]
+        )
         is_meant = self._role in (Role.SURROGATE, Role.GUARD) and self._station.is_after
         restarts = knobs.isolates | is_meant
         return [
@@ -183,13 +203,15 @@ class Probe:
             for tangent, value in pairs
         ]
 
-    def _pull(self, values: list[Lanes], knobs: Knobs, cotangents: Any) -> list[Any]:
+    def _pull(
+        self, reporter: _Reporter, values: list[Lanes], knobs: Knobs, cotangents: Any
+    ) -> list[Any]:
         if self._number >= 0 and self._station.is_after:
             woken = functools.partial(self._woken, knobs)
             cotangents = [None if x is None else woken(x) for x in cotangents]
         pairs = zip(cotangents, values, strict=True)
         tap(
-            self,
+            reporter,
             [array for x, value in pairs if x is not None for array in (x, *value)],
         )
         return list(cotangents)

@@ -155,21 +155,21 @@ class Tally:
         self._sums: dict[Station, Sums] = collections.defaultdict(Sums)
         self._step, self._eps, self.largest = step, eps, 0.0
 
-    def add(self, station: Station, arrays: Sequence[np.ndarray]) -> None:
+    def add(self, station: Station, first: int, arrays: Sequence[np.ndarray]) -> None:
         """Each array comes as its derivative, its value, and its two moved values."""
         is_exit = station == Station(None, not self._reverse)
         with self._lock, np.errstate(all="ignore"):
             sums = self._sums[station]
-            for start in range(0, len(arrays), 4):
+            for number, start in enumerate(range(0, len(arrays), 4), first):
                 derivative, *lanes = (x.ravel() for x in arrays[start : start + 4])
                 if is_exit:
                     sizes = np.abs(derivative[np.isfinite(lanes[0])])
                     self.largest = sizes.max(initial=self.largest)
                 if self._reverse:
-                    sums.add(start, derivative, *lanes)
+                    sums.add(number, derivative, *lanes)
                 else:
-                    weight = _weights(derivative, start)
-                    used = sums.add(start, weight, *lanes)
+                    weight = _weights(derivative, number)
+                    used = sums.add(number, weight, *lanes)
                     sums.claim += (weight * derivative)[used].sum().real * self._step
 
     def readings(self) -> dict[Operation | None, Reading]:
