@@ -1,6 +1,5 @@
 PYTHON ?= python3
 NEWER ?= $(PYTHON)
-SHARE ?= 1/1
 VENV ?= .venv
 BIN := $(VENV)/bin
 KERNEL := CMakeLists.txt $(wildcard $(addprefix src/chainrax/interp/kernel/, \
@@ -31,15 +30,15 @@ test-slow: $(VENV)/chainrax.done $(VENV)/test.done $(VENV)/cases.done $(VENV)/li
 
 # The other runs turn XLA's optimisations off, which these could be sensitive to.
 test-optimized: $(VENV)/chainrax.done $(VENV)/test.done
-	CHAINRAX_OPTIMIZE=1 $(BIN)/$(QUICK) --share 1/8 \
+	CHAINRAX_OPTIMIZE=1 $(BIN)/$(QUICK) --share 1/5 \
 	  -k "interp or pool or test_transforms" $(ARGS)
 
 # The wheel, on the JAX that GPU images carry, and on the newest with and without the
 # flags that will be its defaults. Needs `make wheel` first, and Python 3.12 or later.
 test-newer:
 	$(MAKE) -j2 $(VENV)-0.11/installed $(VENV)-newest/installed
-	$(VENV)-0.11/bin/$(QUICK) --share 2/8 tests/rules tests/interp/test_kernel.py $(ARGS)
-	$(VENV)-newest/bin/$(QUICK) --share 3/8 tests --ignore tests/interp/test_peers.py $(ARGS)
+	$(VENV)-0.11/bin/$(QUICK) --share 2/5 tests/rules tests/interp/test_kernel.py $(ARGS)
+	$(VENV)-newest/bin/$(QUICK) --share 3/5 tests --ignore tests/interp/test_peers.py $(ARGS)
 	JAX_CUSTOM_JVP3=1 JAX_CUSTOM_VJP3=1 JAX_REMAT3=1 \
 	  $(VENV)-newest/bin/$(QUICK) $(addprefix tests/,rules check audit explain) $(ARGS)
 
@@ -84,7 +83,7 @@ sanitize: $(VENV)/chainrax.done $(VENV)/test.done $(VENV)/wheel.done
 	  ASAN_OPTIONS=detect_leaks=0 CHAINRAX_FAIL_ON_SKIP=1 \
 	  CHAINRAX_KERNEL=$(abspath build/sanitize/libchainrax.so) \
 	  $(BIN)/pytest -q --capture=sys tests/interp/test_kernel.py tests/interp/cuda \
-	  -k "not unsuitable" --share $(SHARE) $(ARGS)
+	  -k "not unsuitable" --share 4/5 $(ARGS)
 
 # With NVIDIA's plugin JAX looks for a card at each start, so it gets its own environment,
 # which borrows all else from the first.

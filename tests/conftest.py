@@ -79,21 +79,21 @@ def pytest_addoption(parser):
         "--share",
         default="1/1",
         metavar="K/N",
-        help="of each test's cases run every Nth, from the Kth on, and at least one",
+        help="run only the Kth of N equal parts of each file's tests",
     )
 
 
 def pytest_collection_modifyitems(config, items):
-    """Lets CI repeat every test in other settings, at a part of the cost."""
-    first, stride = map(int, config.getoption("share").split("/"))
-    tests = collections.defaultdict(list)
+    """Lets CI repeat the tests in other settings, at a part of the cost."""
+    part, parts = map(int, config.getoption("share").split("/"))
+    files = collections.defaultdict(list)
     for item in items:
-        tests[item.nodeid.partition("[")[0], "slow" in item.keywords].append(item)
+        files[item.path, "slow" in item.keywords].append(item)
     kept = set()
-    for cases in tests.values():
+    for tests in files.values():
         # Shuffled, or a stride could always meet the same value of one parameter.
-        random.Random(0).shuffle(cases)
-        kept.update(cases[first - 1 :: stride] or cases[:1])
+        random.Random(0).shuffle(tests)
+        kept.update(tests[part - 1 :: parts] or tests[:1])
     config.hook.pytest_deselected(items=[x for x in items if x not in kept])
     items[:] = [x for x in items if x in kept]
 
