@@ -113,6 +113,24 @@ def test_a_nan_gradient_is_seen_in_a_step_that_is_not_recorded():
     assert report.calls < 60
 
 
+def test_a_training_step_with_donated_weights_and_a_late_fault():
+    def program():
+        @jax.jit(donate_argnums=0)
+        def step(w, x):
+            slopes = jax.vmap(jax.grad(lambda w, x: square(w + x).sum()), (None, 0))
+            return w - 1e-6 * slopes(w, x).sum(0)
+
+        w = jnp.zeros(LARGE)
+        for n in range(STEPS):
+            w = step(w, jnp.full((2, *LARGE), n + 0.5))
+        return w
+
+    result = audited(program)
+    np.testing.assert_array_equal(result.value, program())
+    assert 2 * 32 < calls(result)["square"] < 2 * 60
+    assert [x.status for x in (*result.reports, *result.gradients)] == ["fail", "fail"]
+
+
 def test_the_function_passes_for_a_jitted_one():
     original = jax.jit
     with thinning():

@@ -20,7 +20,7 @@ from chainrax._support.jax_internals.jaxprs import (
     Equation,
     Jaxpr,
     inner_equations,
-    without_effects,
+    with_effects_rewritten,
 )
 from chainrax._support.leaves import replaced
 
@@ -87,10 +87,39 @@ def thinned(jaxpr: Jaxpr) -> Jaxpr | None:
     def rewrite(eqn: Equation) -> Equation | None:
         if eqn.primitive is not _tap_p:
             return eqn
-        has_alarm = eqn.params["listener"].alarm is not None
+        has_alarm = _alarm(eqn) is not None
         return eqn.replace(params=eqn.params | {"is_thin": True}) if has_alarm else None
 
-    return without_effects(jaxpr, rewrite)
+    return with_effects_rewritten(jaxpr, rewrite, disarms=True)
+
+
+def unalarmed(jaxpr: Jaxpr) -> Jaxpr | None:
+    """The program with no alarm ever set, so that its taps need no backward pass.
+
+    None if that saves nothing: it takes no gradient, or a later turn of a loop uses it.
+    """
+    if set(_alarms_in_loops(jaxpr.eqns, False)) != {False}:
+        return None
+    (unset,) = jax.make_jaxpr(lambda: np.False_)().jaxpr.outvars
+
+    def rewrite(eqn: Equation) -> Equation:
+        if (place := _alarm(eqn)) is None:
+            return eqn
+        return eqn.replace(invars=replaced(eqn.invars, [place], [unset]))
+
+    return with_effects_rewritten(jaxpr, rewrite, disarms=False)
+
+
+def _alarm(eqn: Equation) -> int | None:
+    return eqn.params["listener"].alarm if eqn.primitive is _tap_p else None
+
+
+def _alarms_in_loops(eqns: Iterable[Equation], is_in_loop: bool) -> Iterator[bool]:
+    for eqn in (eqn for eqn in eqns if eqn.effects):
+        if _alarm(eqn) is not None:
+            yield is_in_loop
+        is_loop = eqn.primitive.name in ("scan", "while")
+        yield from _alarms_in_loops(inner_equations(eqn), is_in_loop or is_loop)
 
 
 def _sources_of_effects(eqns: Iterable[Equation]) -> Iterator[Equation]:
@@ -103,7 +132,8 @@ def _run(
     *operands: Any, listener: Listener, depth: int, is_thin: bool = False
 ) -> list[Any]:
     with jax.transfer_guard("allow"):
-        listener.receive(list(map(np.asarray, operands)), depth)
+        arrays = (np.array(x, copy=None, ndmin=depth) for x in operands)
+        listener.receive(list(arrays), depth)
     return []
 
 

@@ -75,10 +75,14 @@ def pruned(jaxpr: Jaxpr) -> Jaxpr:
     return jaxpr.replace(eqns=kept[::-1])
 
 
-def without_effects(
-    jaxpr: Jaxpr, rewrite: Callable[[Equation], Equation | None]
+def with_effects_rewritten(
+    jaxpr: Jaxpr, rewrite: Callable[[Equation], Equation | None], *, disarms: bool
 ) -> Jaxpr:
-    """A jaxpr in which `rewrite` has dropped or disarmed all that has an effect."""
+    """A copy in which `rewrite` has changed or dropped the equations with effects.
+
+    If it `disarms` all of them, the calls and loops around them have none either.
+    """
+    cleared = {"effects": frozenset()} if disarms else {}
 
     def inside(value: Any) -> Any:
         # The branches of a `cond`, or the named parts of a linear solve.
@@ -87,15 +91,15 @@ def without_effects(
         if not (hasattr(value, "eqns") and value.effects):
             return value
         body, constants = closed_parts(value)
-        eqns = [stripped(eqn) for eqn in map(rewrite, body.eqns) if eqn is not None]
-        bare = body.replace(eqns=eqns, effects=frozenset())
-        return bare if value is body else type(value)(bare, constants)
+        eqns = [opened(eqn) for eqn in map(rewrite, body.eqns) if eqn is not None]
+        copy = body.replace(eqns=eqns, **cleared)
+        return copy if value is body else type(value)(copy, constants)
 
-    def stripped(eqn: Equation) -> Equation:
+    def opened(eqn: Equation) -> Equation:
         if not eqn.effects:
             return eqn
         params = {name: inside(value) for name, value in eqn.params.items()}
-        return eqn.replace(params=params, effects=frozenset())
+        return eqn.replace(params=params, **cleared)
 
     return inside(jaxpr)
 
