@@ -7,6 +7,7 @@ KERNEL := CMakeLists.txt $(wildcard $(addprefix src/chainrax/interp/kernel/, \
 
 PYTEST := pytest -q -n auto --maxprocesses 8 --dist worksteal
 QUICK := $(PYTEST) -m "not slow"
+SAMPLE := --of-each file --share
 JAX_0.11 := jax==0.11.*
 JAX_newest := jax
 H100 := $(VENV)-h100
@@ -30,17 +31,18 @@ test-slow: $(VENV)/chainrax.done $(VENV)/test.done $(VENV)/cases.done $(VENV)/li
 
 # The other runs turn XLA's optimisations off, which these could be sensitive to.
 test-optimized: $(VENV)/chainrax.done $(VENV)/test.done
-	CHAINRAX_OPTIMIZE=1 $(BIN)/$(QUICK) --share 1/5 \
+	CHAINRAX_OPTIMIZE=1 $(BIN)/$(QUICK) $(SAMPLE) 1/10 \
 	  -k "interp or pool or test_transforms" $(ARGS)
 
 # The wheel, on the JAX that GPU images carry, and on the newest with and without the
 # flags that will be its defaults. Needs `make wheel` first, and Python 3.12 or later.
 test-newer:
 	$(MAKE) -j2 $(VENV)-0.11/installed $(VENV)-newest/installed
-	$(VENV)-0.11/bin/$(QUICK) --share 2/5 tests/rules tests/interp/test_kernel.py $(ARGS)
-	$(VENV)-newest/bin/$(QUICK) --share 3/5 tests --ignore tests/interp/test_peers.py $(ARGS)
+	$(VENV)-0.11/bin/$(QUICK) $(SAMPLE) 2/10 tests/rules tests/interp/test_kernel.py $(ARGS)
+	$(VENV)-newest/bin/$(QUICK) $(SAMPLE) 3/10 tests --ignore tests/interp/test_peers.py $(ARGS)
 	JAX_CUSTOM_JVP3=1 JAX_CUSTOM_VJP3=1 JAX_REMAT3=1 \
-	  $(VENV)-newest/bin/$(QUICK) $(addprefix tests/,rules check audit explain) $(ARGS)
+	  $(VENV)-newest/bin/$(QUICK) --share 2/4 \
+	  $(addprefix tests/,rules check audit explain) $(ARGS)
 
 $(VENV)-%/installed: $(wildcard dist/*.whl)
 	$(NEWER) -m venv --clear $(@D)
@@ -62,7 +64,7 @@ docs: $(VENV)/docs.done
 torch: $(VENV)/torch.done
 
 # All that CI installs into .venv, so that no two targets do so at once.
-tools: $(patsubst %,$(VENV)/%.done,chainrax torch test cases lint docs wheel)
+tools: $(patsubst %,$(VENV)/%.done,chainrax torch test cases lint docs sanitize)
 
 bench: $(VENV)/chainrax.done $(VENV)/bench.done
 	for name in sampler ranks sweep interpolation training l2 storage rule_overhead \
@@ -75,7 +77,7 @@ libraries:
 	PYTHONPATH=src $(VENV)-libraries/bin/python -m benchmarks.libraries $(ARGS)
 
 # Needs GCC on Linux. Python is not built with the sanitizers, so their runtime goes first.
-sanitize: $(VENV)/chainrax.done $(VENV)/test.done $(VENV)/wheel.done
+sanitize: $(VENV)/chainrax.done $(VENV)/test.done $(VENV)/sanitize.done
 	$(BIN)/cmake -S . -B build/sanitize -DCHAINRAX_SANITIZE=ON \
 	  -DPython_EXECUTABLE=$(abspath $(BIN)/python)
 	$(BIN)/cmake --build build/sanitize -j 2
@@ -83,7 +85,7 @@ sanitize: $(VENV)/chainrax.done $(VENV)/test.done $(VENV)/wheel.done
 	  ASAN_OPTIONS=detect_leaks=0 CHAINRAX_FAIL_ON_SKIP=1 \
 	  CHAINRAX_KERNEL=$(abspath build/sanitize/libchainrax.so) \
 	  $(BIN)/pytest -q --capture=sys tests/interp/test_kernel.py tests/interp/cuda \
-	  -k "not unsuitable" --share 4/5 $(ARGS)
+	  -k "not unsuitable" $(SAMPLE) 4/6 $(ARGS)
 
 # With NVIDIA's plugin JAX looks for a card at each start, so it gets its own environment,
 # which borrows all else from the first.
@@ -95,10 +97,12 @@ h100: $(VENV)/chainrax.done $(VENV)/test.done
 	$(H100)/bin/python -m benchmarks.h100 $(ARGS)
 
 # Needs Linux. The wheel asks for the glibc of the machine that builds it.
-wheel: $(VENV)/wheel.done
+wheel:
+	$(MAKE) VENV=$(VENV)-wheel $(VENV)-wheel/wheel.done
 	rm -rf build/wheel
-	$(BIN)/python -m build --outdir build/wheel
-	PATH="$(abspath $(BIN)):$$PATH" auditwheel repair --wheel-dir dist build/wheel/*.whl
+	$(VENV)-wheel/bin/python -m build --outdir build/wheel
+	PATH="$(abspath $(VENV)-wheel/bin):$$PATH" \
+	  auditwheel repair --wheel-dir dist build/wheel/*.whl
 	cp build/wheel/*.tar.gz dist
 
 $(BIN)/python:

@@ -79,18 +79,20 @@ def pytest_addoption(parser):
         "--share",
         default="1/1",
         metavar="K/N",
-        help="run only the Kth of N equal parts of each file's tests",
+        help="run only the Kth of N equal parts of the cases, and at least one",
     )
+    parser.addoption("--of-each", choices=["test", "file"], default="test")
 
 
 def pytest_collection_modifyitems(config, items):
     """Lets CI repeat the tests in other settings, at a part of the cost."""
     part, parts = map(int, config.getoption("share").split("/"))
-    files = collections.defaultdict(list)
+    groups = collections.defaultdict(list)
     for item in items:
-        files[item.path, "slow" in item.keywords].append(item)
+        test = config.getoption("of_each") == "test" and item.nodeid.partition("[")[0]
+        groups[item.path, test, "slow" in item.keywords].append(item)
     kept = set()
-    for tests in files.values():
+    for tests in groups.values():
         # Shuffled, or a stride could always meet the same value of one parameter.
         random.Random(0).shuffle(tests)
         kept.update(tests[part - 1 :: parts] or tests[:1])
