@@ -150,7 +150,7 @@ class Probe:
 
     def _reporting(
         self, first: int, values: list[Lanes], knobs: Knobs, tangents: list[Any]
-    ) -> Sequence[Any]:
+    ) -> list[Any]:
         """The tangents, through a map that reports in either mode."""
         residuals, structure = jax.tree.flatten((values, knobs))
         reporter = _Reporter(self._tally, self._station, first)
@@ -165,7 +165,7 @@ class Probe:
         push, pull = at_residuals(self._push), at_residuals(self._pull)
         avals = tuple(map(jax.typeof, tangents))
         linear = LinearMap("probe", push, pull, len(residuals), avals)
-        return linear(*residuals, *tangents)
+        return list(linear(*residuals, *tangents))
 
     def _stirred(self, value: Lanes, knobs: Knobs) -> Lanes:
         """Give random motion to a rule in focus, and after a flat surrogate."""

@@ -82,7 +82,7 @@ def with_effects_rewritten(
 
     If it `disarms` all of them, the calls and loops around them have none either.
     """
-    cleared = {"effects": frozenset()} if disarms else {}
+    cleared: dict[str, Any] = {"effects": frozenset()} if disarms else {}
 
     def inside(value: Any) -> Any:
         # The branches of a `cond`, or the named parts of a linear solve.

@@ -1,1 +1,1 @@
-"""The two ways to run a plan: the C++ kernel, and XLA operations."""
+"""The ways to run a plan: the C++ kernel, CUDA kernels and XLA operations."""
