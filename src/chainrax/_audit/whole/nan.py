@@ -5,14 +5,12 @@ import dataclasses
 import math
 from collections.abc import Sequence
 
-import jax
 import jax.numpy as jnp
 
 from chainrax._audit.recording.gradient_site import GradientSite
 from chainrax._audit.whole.operations import equations_in
 from chainrax._explain.api import explain
-from chainrax._support.jax_internals import jaxprs
-from chainrax._support.jax_internals.jaxprs import Jaxpr
+from chainrax._support.jax_internals.jaxprs import Jaxpr, evaluate
 from chainrax._support.leaves import Leaf
 from chainrax.check._report import Finding
 
@@ -22,11 +20,6 @@ NAN = Finding(
 INFINITE = Finding(
     "inconclusive", "domain", "", "it is infinite, so it cannot be used."
 )
-
-
-def evaluate(jaxpr: Jaxpr, given: Sequence[Leaf]) -> list[jax.Array]:
-    """The replay's values, in the program's own precision."""
-    return jaxprs.evaluate(jaxpr, given)
 
 
 def may_be_scaled(jaxpr: Jaxpr) -> bool:

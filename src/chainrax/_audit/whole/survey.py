@@ -23,7 +23,7 @@ from chainrax._audit.whole.probe import Reach
 from chainrax._audit.whole.readings import Reading
 from chainrax._audit.whole.trial import Trial, lack_of_memory
 from chainrax._support.jax_internals.custom_rules import refuses_forward_mode
-from chainrax._support.jax_internals.jaxprs import Jaxpr
+from chainrax._support.jax_internals.jaxprs import Jaxpr, evaluate
 from chainrax._support.jax_internals.traces import NEEDS_VALUES
 from chainrax._support.leaves import Leaf
 from chainrax.check._api import check_frule, check_rrule
@@ -336,7 +336,7 @@ class Surveyor:
 
     @functools.cached_property
     def _in_own_precision(self) -> Callable[..., Any]:
-        return jax.jit(functools.partial(nan.evaluate, self._jaxpr))
+        return jax.jit(functools.partial(evaluate, self._jaxpr))
 
     def _nearby(self, point: Point) -> Point:
         """Zeros become positive and the rest smaller, which suits most domains."""
